@@ -190,7 +190,7 @@ func (g *Guest) Close() error {
 	g.mu.Unlock()
 	g.freeing.Wait()
 	if g.privileged {
-		sweepLoops()
+		SweepLoops()
 	}
 	return nil
 }

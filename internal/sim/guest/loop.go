@@ -37,7 +37,7 @@ var sweepOnce sync.Once
 
 // newLoop opens its device through a node in scratchDir, and so needs no devtmpfs.
 func newLoop(path, scratchDir string) (*loop, error) {
-	sweepOnce.Do(sweepLoops)
+	sweepOnce.Do(SweepLoops)
 	backing, err := os.OpenFile(path, os.O_RDWR, 0)
 	if err != nil {
 		return nil, err
@@ -113,13 +113,13 @@ func (l *loop) cutOff() error {
 func (l *loop) free() {
 	_ = l.file.Close()
 	if controlLoop(unix.LOOP_CTL_REMOVE, l.number) != nil {
-		sweepLoops() // This one is still in use; take the chance to remove earlier such ones.
+		SweepLoops() // This one is still in use; take the chance to remove earlier such ones.
 	}
 }
 
-// sweepLoops removes the unbound devices that a killed guest, or a late unmount,
+// SweepLoops removes the unbound devices that a killed guest, or a late unmount,
 // has left. The kernel refuses to remove one that is bound or open.
-func sweepLoops() {
+func SweepLoops() {
 	entries, _ := os.ReadDir("/sys/block") // Without sysfs they stay, and hold nothing.
 	for _, entry := range entries {
 		var number int

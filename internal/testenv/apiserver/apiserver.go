@@ -33,6 +33,8 @@ var ErrNotInstalled = errors.New("a program is missing")
 type Options struct {
 	// Flags are passed to kube-apiserver after its usual ones.
 	Flags []string
+	// HasControllers says that the caller runs a controller manager.
+	HasControllers bool
 }
 
 // Server is a running API server. RBAC is on, so a copy of Config with Impersonate
@@ -94,6 +96,11 @@ func (s *Server) start(ctx context.Context, etcd, apiserver string, options Opti
 	if err := s.await(ctx, func(context.Context) error { _, err := os.Stat(etcdSocket); return err }); err != nil {
 		return err
 	}
+	if !options.HasControllers {
+		// Each of these leaves work for a controller manager.
+		const disable = "--disable-admission-plugins=ServiceAccount,StorageObjectInUseProtection,TaintNodesByCondition"
+		options.Flags = append([]string{disable}, options.Flags...)
+	}
 	if err := s.run(apiserver, append([]string{
 		"--etcd-servers=unix://" + etcdSocket,
 		"--bind-address=127.0.0.1", "--advertise-address=127.0.0.1", fmt.Sprint("--secure-port=", port),
@@ -102,8 +109,6 @@ func (s *Server) start(ctx context.Context, etcd, apiserver string, options Opti
 		"--tls-cert-file=tls.crt", "--tls-private-key-file=tls.key",
 		"--token-auth-file=tokens.csv", "--authorization-mode=RBAC",
 		"--service-account-issuer=https://localhost", "--service-account-key-file=accounts.key", "--service-account-signing-key-file=accounts.key",
-		// Each of these leaves work for a controller manager.
-		"--disable-admission-plugins=ServiceAccount,StorageObjectInUseProtection,TaintNodesByCondition",
 		"--allow-privileged",
 	}, options.Flags...)...); err != nil {
 		return err
