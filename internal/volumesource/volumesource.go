@@ -13,6 +13,9 @@ import (
 	"k8s.io/klog/v2"
 )
 
+// NodeIDAnnotation records on a VolumeAttachment the node ID that it was published to.
+const NodeIDAnnotation = "csi.alpha.kubernetes.io/node-id"
+
 // ErrOtherDriver means that the object is not the driver's.
 var ErrOtherDriver = errors.New("belongs to another driver")
 
@@ -104,6 +107,20 @@ func OfClass(class *storagev1.StorageClass, driver string) (*storagev1.StorageCl
 		return nil, fmt.Errorf("in-tree StorageClass %s has no CSI form: %w; recreate it with provisioner %s", class.Name, err, driver)
 	}
 	return translated, nil
+}
+
+// NodeID returns the ID that the driver has registered in a CSINode, or "" if it
+// has none or the CSINode is nil.
+func NodeID(node *storagev1.CSINode, driver string) string {
+	if node == nil {
+		return ""
+	}
+	for _, entry := range node.Spec.Drivers {
+		if entry.Name == driver {
+			return entry.NodeID
+		}
+	}
+	return ""
 }
 
 func replaces(driver, inTreePlugin string) bool {
