@@ -1,0 +1,291 @@
+package azure
+
+import (
+	"cmp"
+	"fmt"
+	"net/http"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/berth-csi/berth/internal/sim"
+	"github.com/berth-csi/berth/internal/sim/guest"
+	"github.com/berth-csi/berth/pkg/cloud"
+)
+
+// Kind says what a VM belongs to.
+type Kind int
+
+// The kinds of VM.
+const (
+	Standalone Kind = iota
+	Uniform
+	Flexible
+)
+
+// Size is a VM size.
+type Size string
+
+// The sizes. Only SizeNVMe has NVMe, and only SizeNoPremium refuses premium disks.
+const (
+	Size4Slots    Size = "Standard_D2s_v5"
+	Size16Slots   Size = "Standard_D8s_v5"
+	Size32Slots   Size = "Standard_D16s_v5"
+	Size64Slots   Size = "Standard_E64s_v5"
+	SizeNVMe      Size = "Standard_D4s_v6"
+	SizeNoPremium Size = "Standard_D2_v5"
+)
+
+var slotsOf = map[Size]int{Size4Slots: 4, Size16Slots: 16, Size32Slots: 32, Size64Slots: 64, SizeNVMe: 12, SizeNoPremium: 4}
+
+// VMSpec describes a VM. Only the name is required.
+type VMSpec struct {
+	// Name is the VM's, or for a uniform instance its computer name.
+	Name string
+	// ComputerName defaults to Name.
+	ComputerName string
+	Kind         Kind
+	// ScaleSet defaults to "pool" or "flex".
+	ScaleSet string
+	// Size defaults to Size16Slots.
+	Size Size
+	// Zone is "1", "2", "3" or empty.
+	Zone string
+	// ResourceGroup defaults to the one in the config.
+	ResourceGroup string
+}
+
+type machine struct {
+	VMSpec
+	id, uuid, instance string
+	serial, etag       int
+	state              state
+	power, formerPower cloud.PowerState
+	hidden             bool
+	disks              []*attachment
+	op                 *operation
+	buckets            buckets
+	guest              *guest.Guest
+	metadata           []metadataView
+}
+
+// attachment is an entry in a VM's list of data disks.
+type attachment struct {
+	disk        *disk
+	lun         int
+	caching     string
+	accelerated bool
+	// plugged is true while the guest has the disk. An entry that is not plugged is
+	// being attached, unless that has failed.
+	plugged, detaching, failed bool
+}
+
+// AddVM adds a running VM.
+func (c *Cloud) AddVM(spec VMSpec) (sim.VM, error) {
+	spec.ComputerName, spec.Size = cmp.Or(spec.ComputerName, spec.Name), cmp.Or(spec.Size, Size16Slots)
+	spec.ResourceGroup = cmp.Or(spec.ResourceGroup, ResourceGroup)
+	c.AddResourceGroup(Subscription, spec.ResourceGroup)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	vm := &machine{VMSpec: spec, serial: c.nextSerial(), id: computeID(Subscription, spec.ResourceGroup, "virtualMachines/"+spec.Name)}
+	switch spec.Kind {
+	case Uniform:
+		vm.ScaleSet, vm.instance = cmp.Or(spec.ScaleSet, "pool"), strconv.Itoa(vm.serial)
+		vm.id = vm.scaleSetID() + "/virtualMachines/" + vm.instance
+	case Flexible:
+		vm.ScaleSet = cmp.Or(spec.ScaleSet, "flex")
+	}
+	if !diskNamePattern.MatchString(spec.Name) || slotsOf[spec.Size] == 0 || c.vms[lower(vm.id)] != nil {
+		return sim.VM{}, fmt.Errorf("VM %q needs a valid name that is not in use, and a known size", spec.Name)
+	}
+	return c.boot(vm)
+}
+
+// boot gives a VM a new identity and an empty guest.
+func (c *Cloud) boot(vm *machine) (sim.VM, error) {
+	vm.uuid, vm.etag, vm.state, vm.buckets = c.newUUID(), 1, succeeded, buckets{}
+	vm.power, vm.formerPower = cloud.PoweredOn, cloud.PoweredOn
+	if c.options.Guests {
+		options := guest.Options{Root: filepath.Join(c.options.Dir, "vms", vm.directory()), UUID: cloud.VMUUID(vm.uuid), Lag: c.scaled(50 * time.Millisecond)}
+		if vm.Size == SizeNVMe {
+			options.Kind = guest.AzureNVMe
+		}
+		var err error
+		if vm.guest, err = guest.New(options); err != nil {
+			return sim.VM{}, err
+		}
+	}
+	vm.metadata = []metadataView{{disks: []object{}}}
+	c.vms[lower(vm.id)] = vm
+	return c.describe(vm), nil
+}
+
+func (c *Cloud) describe(vm *machine) sim.VM {
+	place := vm.Name
+	if vm.Kind == Uniform {
+		place = vm.ScaleSet + "/" + vm.instance
+	}
+	described := sim.VM{
+		ID: vm.vmID(), UUID: cloud.VMUUID(vm.uuid), Name: vm.Name, Topology: topologyOf(vm.Zone), Power: vm.power,
+		NodeID:      cloud.NodeID(lower(vm.uuid + "@" + Subscription + "/" + vm.ResourceGroup + "/" + place)),
+		FreeSlots:   slotsOf[vm.Size] - len(vm.disks),
+		MetadataURL: c.metadataURL + "/" + vm.directory(),
+	}
+	if vm.guest != nil {
+		described.HostRoot = vm.guest.Root()
+	}
+	return described
+}
+
+// directory names the VM's host root and its metadata's path.
+func (vm *machine) directory() string {
+	if vm.ResourceGroup == ResourceGroup {
+		return vm.armName()
+	}
+	return vm.ResourceGroup + "." + vm.armName()
+}
+
+func (vm *machine) vmID() cloud.VMID { return cloud.VMID(lower(vm.id)) }
+
+func (vm *machine) running() bool { return vm.power != cloud.PoweredOff }
+
+func (vm *machine) armName() string {
+	if vm.Kind == Uniform {
+		return vm.ScaleSet + "_" + vm.instance
+	}
+	return vm.Name
+}
+
+func (vm *machine) scaleSetID() string {
+	return computeID(Subscription, vm.ResourceGroup, "virtualMachineScaleSets/"+vm.ScaleSet)
+}
+
+// managerID is the VM as a disk's managedBy spells it.
+func (vm *machine) managerID() string { return filepath.Dir(vm.id) + "/" + vm.armName() }
+
+func (vm *machine) quotedETag() string { return strconv.Quote(strconv.Itoa(vm.etag)) }
+
+func (vm *machine) find(d *disk) *attachment {
+	if i := slices.IndexFunc(vm.disks, func(a *attachment) bool { return a.disk == d }); i >= 0 {
+		return vm.disks[i]
+	}
+	return nil
+}
+
+func (vm *machine) storageProfile() object {
+	disks := []object{}
+	for _, a := range vm.disks {
+		disks = append(disks, object{
+			"lun": a.lun, "name": a.disk.name, "createOption": "Attach", "caching": a.caching, "deleteOption": "Detach",
+			"diskSizeGB": a.disk.Properties.SizeGiB, "toBeDetached": a.detaching, "writeAcceleratorEnabled": a.accelerated,
+			"managedDisk": object{"id": shoutGroup(a.disk.id), "storageAccountType": a.disk.SKU.Name},
+		})
+	}
+	return object{"dataDisks": disks, "osDisk": object{
+		"osType": "Linux", "name": vm.armName() + "_OsDisk", "createOption": "FromImage",
+		"managedDisk": object{"id": computeID(Subscription, vm.ResourceGroup, "disks/"+vm.armName()+"_OsDisk")},
+	}}
+}
+
+// shoutGroup puts an ID's resource group in upper case, as some real replies do.
+func shoutGroup(id string) string {
+	parts := strings.Split(id, "/")
+	parts[4] = strings.ToUpper(parts[4])
+	return strings.Join(parts, "/")
+}
+
+func (vm *machine) json(instanceView object) object {
+	properties := object{
+		"vmId": vm.uuid, "provisioningState": vm.state, "storageProfile": vm.storageProfile(),
+		"hardwareProfile": object{"vmSize": vm.Size}, "osProfile": object{"computerName": vm.ComputerName},
+		"networkProfile": object{"networkInterfaces": []object{{"id": vm.id + "/networkInterfaces/nic"}}},
+	}
+	body := object{"id": vm.id, "name": vm.armName(), "location": Location, "etag": vm.quotedETag(), "properties": properties}
+	if instanceView != nil {
+		properties["instanceView"] = instanceView
+	}
+	if vm.Zone != "" {
+		body["zones"] = []string{vm.Zone}
+	}
+	switch vm.Kind {
+	case Uniform:
+		body["instanceId"], body["sku"] = vm.instance, object{"name": vm.Size, "tier": "Standard"}
+		// Older API versions give an instance's size in its sku only.
+		delete(properties, "hardwareProfile")
+	case Flexible:
+		properties["virtualMachineScaleSet"] = object{"id": vm.scaleSetID()}
+	}
+	return body
+}
+
+// instanceView is the part of a VM that the real cloud collects late, so it is
+// the part that a stale read gets wrong.
+func (c *Cloud) instanceView(r *request, vm *machine) object {
+	power := vm.power
+	if r.fault.Kind == sim.StaleRead {
+		power = vm.formerPower
+	}
+	statuses := []object{{"code": "ProvisioningState/" + lower(vm.state)}}
+	if code := map[cloud.PowerState]string{cloud.PoweredOn: "running", cloud.PoweredOff: "deallocated"}[power]; code != "" {
+		statuses = append(statuses, object{"code": "PowerState/" + code})
+	}
+	view := object{"computerName": vm.ComputerName, "statuses": statuses}
+	if c.switches.NoDiskStatuses || r.fault.Kind == sim.StaleRead {
+		return view
+	}
+	disks := []object{{"name": vm.armName() + "_OsDisk", "statuses": []object{{"code": "ProvisioningState/succeeded"}}}}
+	for _, a := range vm.disks {
+		code := "succeeded"
+		if a.failed {
+			code = "failed/DiskOperationFailed"
+		} else if a.detaching || !a.plugged {
+			code = "updating"
+		}
+		disks = append(disks, object{"name": a.disk.name, "statuses": []object{{"code": "ProvisioningState/" + code}}})
+	}
+	view["disks"] = disks
+	return view
+}
+
+func (c *Cloud) expanded(r *request, vm *machine) object {
+	if strings.EqualFold(r.URL.Query().Get("$expand"), "instanceView") {
+		return vm.json(c.instanceView(r, vm))
+	}
+	return vm.json(nil)
+}
+
+func (c *Cloud) machineOf(r *request) (*machine, *armError) {
+	if vm := c.vms[r.id]; vm != nil {
+		return vm, nil
+	}
+	setID, _, uniform := strings.Cut(r.id, "/virtualmachines/")
+	switch uniform = uniform && strings.Contains(setID, "/virtualmachinescalesets/"); {
+	case !uniform:
+		return nil, notFound(r.id)
+	case len(c.instancesOf(setID)) == 0:
+		return nil, refusal(http.StatusNotFound, "ParentResourceNotFound", "The parent resource '%s' could not be found.", setID)
+	case r.Method == http.MethodGet:
+		return nil, refusal(http.StatusNotFound, "NotFound", "The entity was not found in this Azure location.")
+	default:
+		return nil, invalid("instanceIds", "The provided instanceId %s is not an active Virtual Machine Scale Set VM instanceId.", r.name)
+	}
+}
+
+func (c *Cloud) getVM(r *request) reply {
+	vm, err := c.machineOf(r)
+	if err != nil {
+		return err.reply()
+	}
+	r.replyHeader.Set("ETag", vm.quotedETag())
+	return reply{http.StatusOK, c.expanded(r, vm)}
+}
+
+func (c *Cloud) getInstanceView(r *request) reply {
+	vm, err := c.machineOf(r)
+	if err != nil {
+		return err.reply()
+	}
+	return reply{http.StatusOK, c.instanceView(r, vm)}
+}
