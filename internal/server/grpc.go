@@ -16,6 +16,8 @@ import (
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"github.com/prometheus/client_golang/prometheus"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 )
 
 const (
@@ -60,7 +62,7 @@ func Listen(endpoint string) (net.Listener, error) {
 func (c CSI) Serve(ctx context.Context, listener net.Listener) error {
 	server := grpc.NewServer(
 		grpc.MaxRecvMsgSize(maxRequestBytes),
-		grpc.UnaryInterceptor(newObserver(c.Logger, c.Metrics).intercept),
+		grpc.ChainUnaryInterceptor(newObserver(c.Logger, c.Metrics).intercept, c.refuseOnStandby),
 	)
 	csi.RegisterIdentityServer(server, identityServer{identity: c.Identity})
 	if c.Controller != nil {
@@ -84,4 +86,14 @@ func (c CSI) Serve(ctx context.Context, listener net.Listener) error {
 		return err
 	}
 	return nil
+}
+
+// refuseOnStandby keeps a controller that is not the active one away from the cloud.
+func (c CSI) refuseOnStandby(ctx context.Context, request any, info *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
+	usesCloud := strings.HasPrefix(info.FullMethod, "/"+csi.Controller_ServiceDesc.ServiceName+"/") &&
+		info.FullMethod != csi.Controller_ControllerGetCapabilities_FullMethodName
+	if usesCloud && !c.Identity.isReady() {
+		return nil, status.Error(codes.Unavailable, "this controller is a standby; the one that holds the Lease serves the call")
+	}
+	return handle(ctx, request)
 }

@@ -18,6 +18,8 @@ type Identity struct {
 	Ready func() bool
 }
 
+func (i Identity) isReady() bool { return i.Ready == nil || i.Ready() }
+
 type identityServer struct {
 	csi.UnimplementedIdentityServer
 	identity Identity
@@ -44,5 +46,5 @@ func (s identityServer) GetPluginCapabilities(context.Context, *csi.GetPluginCap
 }
 
 func (s identityServer) Probe(context.Context, *csi.ProbeRequest) (*csi.ProbeResponse, error) {
-	return &csi.ProbeResponse{Ready: wrapperspb.Bool(s.identity.Ready == nil || s.identity.Ready())}, nil
+	return &csi.ProbeResponse{Ready: wrapperspb.Bool(s.identity.isReady())}, nil
 }
