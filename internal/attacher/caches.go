@@ -143,7 +143,7 @@ func (c *caches) trim(object any) (any, error) {
 }
 
 func (c *caches) trimPV(pv *corev1.PersistentVolume) {
-	if pv.Status.Phase != corev1.VolumeBound {
+	if pv.Spec.ClaimRef == nil {
 		return // The binder matches claims against these.
 	}
 	pv.Annotations = only(pv.Annotations, volume.AnnMigratedTo)

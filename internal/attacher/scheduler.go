@@ -64,16 +64,20 @@ type scheduler struct {
 type lane struct {
 	waiting workqueue.TypedInterface[*job]
 	slots   chan struct{}
+	// returning lets one attempt at a time wait to have its slot back, so that
+	// those and new ones take turns, and the cloud is never left idle.
+	returning chan struct{}
+}
+
+func newLane(slots int) *lane {
+	order := workqueue.TypedQueueConfig[*job]{Queue: &nodeOrder{open: map[string]*[]*job{}}}
+	return &lane{workqueue.NewTypedWithConfig(order), make(chan struct{}, slots), make(chan struct{}, 1)}
 }
 
 func newScheduler(slots int) *scheduler {
-	newLane := func() *lane {
-		order := workqueue.TypedQueueConfig[*job]{Queue: &nodeOrder{open: map[string]*[]*job{}}}
-		return &lane{workqueue.NewTypedWithConfig(order), make(chan struct{}, slots)}
-	}
 	return &scheduler{
 		due:   workqueue.NewTypedDelayingQueue[string](),
-		lanes: map[operation]*lane{opAttach: newLane(), opDetach: newLane()},
+		lanes: map[operation]*lane{opAttach: newLane(slots), opDetach: newLane(slots)},
 		jobs:  map[string]*job{},
 	}
 }
@@ -167,8 +171,10 @@ func (s *scheduler) finish(j *job, retryAfter time.Duration) {
 // unslotted gives up the attempt's slot for the length of a call to the driver.
 func (a attempt) unslotted(call func()) {
 	<-a.lane.slots
-	defer func() { a.lane.slots <- struct{}{} }()
 	call()
+	a.lane.returning <- struct{}{}
+	a.lane.slots <- struct{}{}
+	<-a.lane.returning
 }
 
 // nodeOrder is a queue that keeps each node's jobs together. In a backlog they

@@ -39,7 +39,10 @@ func Shared(tb testing.TB) *Server {
 	if !shared.inMain {
 		tb.Fatal("call apiserver.Main from TestMain")
 	}
-	shared.once.Do(func() { shared.server, shared.err = Start(context.Background(), Options{}) })
+	shared.once.Do(func() {
+		// Kubernetes 1.34 drops a VolumeAttachment's errorCode without this.
+		shared.server, shared.err = Start(context.Background(), Options{Flags: []string{"--feature-gates=MutableCSINodeAllocatableCount=true"}})
+	})
 	if errors.Is(shared.err, ErrNotInstalled) {
 		testenv.Lacks(tb, shared.err.Error())
 	} else if shared.err != nil {
