@@ -75,9 +75,11 @@ func (c *call) admit(operation sim.Operation, method string, targets []string) e
 
 // hold waits out the fault's delay. The call is then served even if its caller has gone.
 func (c *call) hold() {
+	c.heldCalls++
 	c.mu.Unlock()
-	defer c.mu.Lock()
 	c.pause(c.fault.Delay)
+	c.mu.Lock()
+	c.heldCalls--
 }
 
 // strikeWork applies the faults that strike inside an operation.

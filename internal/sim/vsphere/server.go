@@ -172,11 +172,11 @@ func (s service) cookie(r *http.Request, header soap.Header) string {
 
 func encodeResult(to io.Writer, endpoint service, method string, result any) error {
 	var response any = struct {
-		Value any `xml:"returnval,omitempty"`
+		Value any `xml:"returnval"`
 	}{result}
 	if kind := reflect.TypeOf(result); kind != nil && kind.Kind() == reflect.Slice && kind.Elem().Kind() == reflect.Interface {
 		response = struct {
-			Value any `xml:"returnval,omitempty,typeattr"`
+			Value any `xml:"returnval,typeattr"`
 		}{result}
 	}
 	name := xml.Name{Space: "urn:" + string(endpoint), Local: method + "Response"}

@@ -47,14 +47,16 @@ func (t *task) properties(*call) any { return t.state }
 
 type taskLog struct {
 	unfinishedTasks int
-	finishedTasks   []*task
+	// heldCalls are being delayed, and may yet start a task.
+	heldCalls     int
+	finishedTasks []*task
 }
 
-// Idle is true if no task is queued or running.
+// Idle is true if no task is queued or running, and no call is being delayed.
 func (c *Cloud) Idle() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.unfinishedTasks == 0
+	return c.unfinishedTasks+c.heldCalls == 0
 }
 
 func (c *call) startTask(work job) ref {
