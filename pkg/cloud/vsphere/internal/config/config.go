@@ -3,8 +3,11 @@
 package config
 
 import (
+	"bytes"
 	"context"
+	"fmt"
 	"net"
+	"regexp"
 	"strconv"
 
 	"github.com/berth-csi/berth/pkg/cloud"
@@ -81,7 +84,14 @@ func Load(ctx context.Context, source cloud.ConfigSource, secrets cloud.SecretRe
 	return Config{}, cloud.Errorf(kind, "cloud config %s: %w", source.Name, err)
 }
 
+// pasted matches a code fence, and a no-break space before a value begins.
+var pasted = regexp.MustCompile("(?m)^```|^[\\w \t-]*[=:]?[ \t]*\u00a0")
+
 func parse(ctx context.Context, text []byte, secrets cloud.SecretReader) (Config, error) {
+	if at := pasted.FindIndex(text); at != nil {
+		return Config{}, fmt.Errorf("line %d has a no-break space or a ``` fence, as text pasted from a web page does; remove it, or type the line again",
+			1+bytes.Count(text[:at[0]], []byte("\n")))
+	}
 	read := readYAML
 	if isINI(text) {
 		read = readINI

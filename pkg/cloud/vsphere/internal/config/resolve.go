@@ -20,8 +20,6 @@ import (
 const (
 	defaultPort          = "443"
 	defaultSnapshotLimit = 3
-	// vSphere keeps no longer chain of snapshots for one disk.
-	highestSnapshotLimit = 32
 )
 
 // resolve turns the settings as written into checked ones.
@@ -48,6 +46,7 @@ func (f *file) vCenters(ctx context.Context, secrets cloud.SecretReader) ([]VCen
 		return nil, errors.New(`it names no vCenter; add a [VirtualCenter "HOST"] section, or in YAML a vcenter entry with a server`)
 	}
 	var vCenters []VCenter
+	listed := map[string]bool{}
 	for _, name := range slices.Sorted(maps.Keys(f.VirtualCenter)) {
 		settings := f.VirtualCenter[name].inherit(f.Global)
 		settings.Server = cmp.Or(settings.Server, name, f.Global.Server)
@@ -59,10 +58,10 @@ func (f *file) vCenters(ctx context.Context, secrets cloud.SecretReader) ([]VCen
 		if err != nil {
 			return nil, err
 		}
-		if slices.ContainsFunc(vCenters, func(other VCenter) bool { return other.Host == vCenter.Host }) {
+		if listed[vCenter.Host] {
 			return nil, fmt.Errorf("vCenter %s is listed twice; merge the two entries", vCenter.Host)
 		}
-		vCenters = append(vCenters, vCenter)
+		vCenters, listed[vCenter.Host] = append(vCenters, vCenter), true
 	}
 	slices.SortFunc(vCenters, func(a, b VCenter) int { return cmp.Compare(a.Host, b.Host) })
 	return vCenters, nil
@@ -172,7 +171,7 @@ func (f *file) snapshotLimits() (SnapshotLimits, error) {
 func snapshotLimit(key, text string, fallback int) (int, error) {
 	limit, err := strconv.Atoi(strings.TrimSpace(cmp.Or(text, "0")))
 	if err != nil || limit < 0 {
-		return 0, fmt.Errorf("%s is not a whole number of snapshots; set it to one from 1 to %d", key, highestSnapshotLimit)
+		return 0, fmt.Errorf("%s is not a whole number of snapshots; set it to 1 or more, or leave it out", key)
 	}
 	return cmp.Or(limit, fallback), nil
 }

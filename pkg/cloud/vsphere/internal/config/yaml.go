@@ -108,7 +108,7 @@ func readsAsWritten(value yaml.Node) bool {
 	case value.Kind != yaml.ScalarNode, value.Style&yaml.TaggedStyle != 0 && value.Tag != "!!str":
 		return false
 	case value.Style == 0:
-		return value.LineComment == "" && (value.Anchor == "" || value.Value != "")
+		return value.LineComment == "" && value.Anchor == ""
 	default:
 		return !strings.ContainsAny(strings.TrimSuffix(value.Value, "\n"), "\a\b\t\n\v\f\r\x00\x1b")
 	}
