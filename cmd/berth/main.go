@@ -32,6 +32,7 @@ func rootCommand() *cobra.Command {
 		SilenceErrors: true,
 	}
 	// The servers.
+	root.AddCommand(controllerCommand())
 	root.AddCommand(nodeCommand())
 	root.AddCommand(attacherCommand())
 

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/informers"
 	"k8s.io/client-go/kubernetes"
@@ -17,6 +18,7 @@ import (
 	"k8s.io/client-go/tools/record"
 	"k8s.io/client-go/util/workqueue"
 
+	"github.com/berth-csi/berth/internal/reconcile"
 	"github.com/berth-csi/berth/pkg/cloud"
 	"github.com/berth-csi/berth/pkg/controller"
 )
@@ -55,55 +57,37 @@ func Run(ctx context.Context, options Options) error {
 		queue:    workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[string](time.Second, 5*time.Minute)),
 		readings: map[string]reading{},
 	}
-	if err := s.watch(); err != nil {
+	if err := s.watch(ctx); err != nil {
 		return err
 	}
-	context.AfterFunc(ctx, s.queue.ShutDown)
-	var running sync.WaitGroup
-	for range workers {
-		running.Go(func() { s.work(ctx) })
-	}
-	running.Wait()
-	return nil
-}
-
-func (s *setup) watch() error {
-	enqueue := func(object any) {
-		if name, err := cache.DeletionHandlingMetaNamespaceKeyFunc(object); err == nil {
-			s.queue.Add(name)
-		}
-	}
-	_, csiNodesErr := s.Informers.Storage().V1().CSINodes().Informer().AddEventHandler(cache.ResourceEventHandlerFuncs{
-		AddFunc: enqueue, UpdateFunc: func(_, object any) { enqueue(object) }, DeleteFunc: enqueue,
-	})
-	_, nodesErr := s.Informers.Core().V1().Nodes().Informer().AddEventHandler(cache.ResourceEventHandlerFuncs{
-		AddFunc: enqueue,
-		UpdateFunc: func(before, after any) {
-			// Status updates come often, and would cut every back-off short.
-			if s.stateOf(before.(*corev1.Node)) != s.stateOf(after.(*corev1.Node)) {
-				enqueue(after)
-			}
-		},
-	})
-	return errors.Join(csiNodesErr, nodesErr)
-}
-
-func (s *setup) work(ctx context.Context) {
-	for {
-		name, stopped := s.queue.Get()
-		if stopped {
-			return
-		}
+	reconcile.Drain(ctx, s.queue, workers, func(name string) {
 		if err := s.sync(ctx, name); err == nil {
 			s.queue.Forget(name)
 		} else if ctx.Err() == nil {
 			s.Logger.Warn("cannot set up a node", "node", name, "error", err)
 			s.queue.AddRateLimited(name)
 		}
-		s.queue.Done(name)
-	}
+	})
+	return nil
 }
 
+func (s *setup) watch(ctx context.Context) error {
+	return errors.Join(
+		reconcile.Watch(ctx, s.Informers.Storage().V1().CSINodes().TypedInformer(),
+			reconcile.OnChange(func(node *storagev1.CSINode) { s.queue.Add(node.Name) })),
+		reconcile.Watch(ctx, s.Informers.Core().V1().Nodes().TypedInformer(), cache.TypedResourceEventHandlerFuncs[*corev1.Node]{
+			AddFunc: func(node *corev1.Node) { s.queue.Add(node.Name) },
+			UpdateFunc: func(before, after *corev1.Node) {
+				// Status updates come often, and would cut every back-off short.
+				if s.stateOf(before) != s.stateOf(after) {
+					s.queue.Add(after.Name)
+				}
+			},
+		}),
+	)
+}
+
+// scheduleRefresh also lets the reading of a deleted node be forgotten.
 func (s *setup) scheduleRefresh(name string) {
 	s.queue.AddAfter(name, wait.Jitter(refreshAfter, 0.5))
 }

@@ -1,12 +1,15 @@
 package controller
 
 import (
+	"cmp"
 	"context"
 	"slices"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 
 	"github.com/berth-csi/berth/pkg/cloud"
+	"github.com/berth-csi/berth/pkg/internal/mkfs"
+	"github.com/berth-csi/berth/pkg/internal/params"
 )
 
 func (s *service) CreateVolume(ctx context.Context, request *csi.CreateVolumeRequest) (*csi.CreateVolumeResponse, error) {
@@ -15,6 +18,7 @@ func (s *service) CreateVolume(ctx context.Context, request *csi.CreateVolumeReq
 		s.checkServed(request.GetVolumeCapabilities()...),
 		checkSize(request.GetCapacityRange()),
 		checkSource(request.GetVolumeContentSource()),
+		checkFileSystem(request),
 	); err != nil {
 		return nil, err
 	}
@@ -45,6 +49,29 @@ func checkSource(source *csi.VolumeContentSource) error {
 		return nil
 	}
 	return required("the ID in volume_content_source", source.GetSnapshot().GetSnapshotId()+source.GetVolume().GetVolumeId())
+}
+
+// checkFileSystem refuses now what the node would refuse once the disk is made.
+// As on the node, an fsType among the parameters overrides the capability's.
+func checkFileSystem(request *csi.CreateVolumeRequest) error {
+	fsType, typeErr := params.Lookup(request.GetParameters(), "fsType")
+	options, optionsErr := params.Lookup(request.GetParameters(), "mkfsOptions")
+	if err := cmp.Or(typeErr, optionsErr); err != nil {
+		return err
+	}
+	for _, capability := range request.GetVolumeCapabilities() {
+		if capability.GetMount() == nil {
+			continue
+		}
+		kind, err := mkfs.ParseType(cmp.Or(fsType, capability.GetMount().GetFsType()))
+		if err != nil {
+			return err
+		}
+		if _, err := mkfs.ParseOptions(kind, options); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func describeVolume(volume cloud.Volume) *csi.Volume {
