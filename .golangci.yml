@@ -1,7 +1,7 @@
 version: "2"
 
 run:
-  build-tags: [e2e, kernel, live]
+  build-tags: [e2e, kernel]
 
 linters:
   default: standard
