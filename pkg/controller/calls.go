@@ -72,9 +72,6 @@ func write[Key comparable](wanted context.Context, locks *keylock.Set[Key], key 
 		return err
 	}
 	defer unlock()
-	if err := wanted.Err(); err != nil {
-		return err
-	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(wanted), writePatience)
 	defer cancel()
 	return work(ctx)

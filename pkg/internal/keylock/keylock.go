@@ -12,11 +12,16 @@ type Set[Key comparable] struct {
 	held map[Key]chan struct{}
 }
 
-// Lock waits for the key, or returns ctx's error.
+// Lock waits for the key, or returns ctx's error. A caller that has gone never gets
+// the key, so that its work cannot follow that of the call which replaced it.
 func (s *Set[Key]) Lock(ctx context.Context, key Key) (unlock func(), err error) {
 	for {
 		unlock, released := s.take(key)
 		if unlock != nil {
+			if err := ctx.Err(); err != nil {
+				unlock()
+				return nil, err
+			}
 			return unlock, nil
 		}
 		select {

@@ -36,3 +36,12 @@ func TestOnlyTheSameKeyWaits(t *testing.T) {
 		}
 	})
 }
+
+func TestACallerThatHasGoneGetsNoKey(t *testing.T) {
+	var locks Set[string]
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	if _, err := locks.Lock(ctx, "free"); !errors.Is(err, context.Canceled) || len(locks.held) != 0 {
+		t.Fatalf("got %v, and the keys %v are held", err, locks.held)
+	}
+}
