@@ -50,6 +50,11 @@ func (c *Cloud) Attach(disk cloud.DiskID, vm cloud.VMID) error {
 	return c.meddle(vm, []wanted{{DiskID: string(disk)}}, nil)
 }
 
+// AttachAt is Attach, on the given LUN.
+func (c *Cloud) AttachAt(disk cloud.DiskID, vm cloud.VMID, lun int) error {
+	return c.meddle(vm, []wanted{{DiskID: string(disk), LUN: &lun}}, nil)
+}
+
 // Detach takes a disk off a VM at once.
 func (c *Cloud) Detach(disk cloud.DiskID, vm cloud.VMID) error {
 	return c.meddle(vm, nil, []wanted{{DiskID: string(disk)}})
