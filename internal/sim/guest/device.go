@@ -42,7 +42,7 @@ func (g *Guest) discover(disk *attachment, name func() string) error {
 	if disk.late != nil || g.deviceIn(disk.Disk) != nil {
 		return nil
 	}
-	backing, err := newLoop(disk.File, g.path("dev"))
+	backing, err := newLoop(disk.File, g.path("dev"), g.unreadable[disk.File])
 	if err != nil {
 		return fmt.Errorf("cannot make a loop device for %s: %w", disk.File, err)
 	}

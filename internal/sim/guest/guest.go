@@ -73,6 +73,7 @@ type Guest struct {
 	boots, named int
 	linger       Linger
 	silent       bool
+	unreadable   map[string]byteRange
 	// controllers are the triggers that last until a reboot.
 	controllers []*trigger
 	freeing     sync.WaitGroup

@@ -36,7 +36,7 @@ type loop struct {
 var sweepOnce sync.Once
 
 // newLoop opens its device through a node in scratchDir, and so needs no devtmpfs.
-func newLoop(path, scratchDir string) (*loop, error) {
+func newLoop(path, scratchDir string, bad byteRange) (*loop, error) {
 	sweepOnce.Do(SweepLoops)
 	backing, err := os.OpenFile(path, os.O_RDWR, 0)
 	if err != nil {
@@ -45,6 +45,14 @@ func newLoop(path, scratchDir string) (*loop, error) {
 	defer backing.Close()
 	partitions := readPartitions(backing)
 	config := unix.LoopConfig{Fd: uint32(backing.Fd()), Info: unix.LoopInfo64{Flags: unix.LO_FLAGS_AUTOCLEAR}}
+	if bad != (byteRange{}) {
+		fd, err := openWithBadRange(path, bad)
+		if err != nil {
+			return nil, err
+		}
+		defer unix.Close(fd)
+		config.Fd = uint32(fd)
+	}
 	if len(partitions) > 0 {
 		config.Info.Flags |= unix.LO_FLAGS_PARTSCAN
 	}
