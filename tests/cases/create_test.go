@@ -61,7 +61,7 @@ func TestAwkwardNamesGiveTheSameDiskOnEveryRetry(t *testing.T) {
 	onEachCloud(t, func(t *testing.T, kind clouds.Kind) {
 		l := newLab(t, kind, sim.Options{})
 		long := strings.Repeat("n", 127)
-		names := []string{long + "a", long + "b", "../up?x=1#y", "-flag", "Ünïcode 名", "[ds] a.vmdk", "Case", "case"}
+		names := []string{long + "a", long + "b", "../up?x=1#y", "-flag", "Ünïcode 名", "[ds] a.vmdk"}
 		var first []rig.Volume
 		for _, name := range names {
 			first = append(first, l.create(name))

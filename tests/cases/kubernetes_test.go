@@ -94,13 +94,10 @@ func TestStrayDiskIsTakenOnlyFromANodeThatCannotBeUsingIt(t *testing.T) {
 func TestTaintGoesOnlyOnceCSINodeShowsTheLimitLessForeignDisks(t *testing.T) {
 	onEachCloud(t, func(t *testing.T, kind clouds.Kind) {
 		l := newLab(t, kind, sim.Options{Zones: 2})
-		vm, volume, kube := l.vms[0], l.create("ours"), l.withKubernetes()
-		for _, candidate := range l.vms {
-			if _, err := l.Attach(l.ctx, volume, candidate.NodeID); err == nil {
-				vm = candidate
-				break
-			}
-		}
+		vm, claim, kube := l.vms[0], rig.Claim("ours"), l.withKubernetes()
+		claim.AccessibilityRequirements = &csi.TopologyRequirement{Requisite: []*csi.Topology{{Segments: vm.Topology}}}
+		volume, err := l.Create(l.ctx, claim)
+		must(t, err)
 		l.addForeignDisks(vm, 1)
 		kube.join(vm, corev1.ConditionTrue)
 		kube.record(volume, vm, l.attach(volume, vm))
