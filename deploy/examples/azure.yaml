@@ -20,7 +20,8 @@ parameters:
 volumeBindingMode: WaitForFirstConsumer
 allowVolumeExpansion: true
 ---
-# Set a claim's volumeAttributesClassName to this to change its disk's SKU. Needs Kubernetes 1.34.
+# Set a claim's volumeAttributesClassName to this to change its disk's SKU, which happens
+# once no pod uses it. Needs Kubernetes 1.34.
 apiVersion: storage.k8s.io/v1
 kind: VolumeAttributesClass
 metadata:

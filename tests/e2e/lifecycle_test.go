@@ -10,6 +10,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/berth-csi/berth/internal/sim"
+	"github.com/berth-csi/berth/internal/testcluster"
 )
 
 const (
@@ -86,7 +87,7 @@ func TestXFSGrowsInUse(t *testing.T) {
 	s.expectData("app", "/mnt/data/file", written)
 }
 
-func TestAttributesClassChangesADiskInUse(t *testing.T) {
+func TestAttributesClassChangesTheDisk(t *testing.T) {
 	t.Parallel()
 	s := newScenario(t)
 	s.createClaim(newClaim("data", "berth"))
@@ -97,6 +98,11 @@ func TestAttributesClassChangesADiskInUse(t *testing.T) {
 	}
 
 	s.kubectl("patch", "pvc", "data", `--patch={"spec": {"volumeAttributesClassName": "berth-premium"}}`)
+	if cluster.Kind == testcluster.Azure {
+		// Azure changes the SKU only of a disk that is not in use, and the claim says so.
+		s.awaitEvent("data", "VolumeModifyFailed", "FailedPrecondition")
+		s.deletePod("app")
+	}
 	s.eventually(func() error {
 		if status := s.claim("data").Status; status.CurrentVolumeAttributesClassName == nil {
 			return fmt.Errorf("the claim has not changed: %+v", status)
@@ -105,6 +111,9 @@ func TestAttributesClassChangesADiskInUse(t *testing.T) {
 	})
 	if !s.isPremium(s.disk("data")) {
 		t.Error("the claim has changed, but the disk has not")
+	}
+	if cluster.Kind == testcluster.Azure {
+		s.startPod(newPod("app", "", "data"))
 	}
 	s.expectData("app", "/mnt/data/file", written)
 }
