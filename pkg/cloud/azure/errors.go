@@ -129,8 +129,8 @@ func unreachable(doing string, err error, kind cloud.Kind) error {
 	if failed, ok := errors.AsType[*url.Error](err); ok {
 		err = failed.Err
 	}
-	if _, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
-		return cloud.Errorf(cloud.Precondition, "cannot %s: %s; set caFile in the cloud config to the CA that signed the TLS certificate", doing, scrub(err.Error()))
+	if untrusted, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
+		return cloud.Errorf(cloud.Precondition, "cannot %s: %w; set caFile in the cloud config to the CA that signed the TLS certificate", doing, untrusted)
 	}
 	return cloud.Errorf(kind, "cannot %s: no reply from Azure: %s; %s, so check the network only if this lasts", doing, scrub(err.Error()), willRetry)
 }
