@@ -3,6 +3,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/signal"
@@ -15,9 +16,11 @@ import (
 
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	err := rootCommand().ExecuteContext(ctx)
+	err := asInvoked(rootCommand(), os.Args).ExecuteContext(ctx)
 	stop()
-	if err != nil {
+	if errors.Is(err, errProblemsFound) {
+		os.Exit(2)
+	} else if err != nil {
 		fmt.Fprintln(os.Stderr, "berth:", err)
 		os.Exit(1)
 	}
@@ -37,6 +40,7 @@ func rootCommand() *cobra.Command {
 	root.AddCommand(attacherCommand())
 
 	// The commands for operators.
+	root.AddCommand(operatorCommands()...)
 
 	return root
 }
