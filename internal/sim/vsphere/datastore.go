@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"path"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -121,14 +122,16 @@ func (c *Cloud) datastoreIn(in *datacenter, name string) *datastore {
 	return nil
 }
 
-// fileIn returns the disk at a path such as "[datastore] dir/name.vmdk", or nil.
+var deltaSuffix = regexp.MustCompile(`-\d{6}\.vmdk$`)
+
+// fileIn returns the disk at a path such as "[datastore] dir/name.vmdk" or one of its deltas, or nil.
 func (c *Cloud) fileIn(in *datacenter, name string) *disk {
 	var parsed govmomi.DatastorePath
 	if !parsed.FromString(name) {
 		return nil
 	}
 	if store := c.datastoreIn(in, parsed.Datastore); store != nil {
-		return store.files[parsed.Path]
+		return cmp.Or(store.files[parsed.Path], store.files[deltaSuffix.ReplaceAllString(parsed.Path, ".vmdk")])
 	}
 	return nil
 }

@@ -96,6 +96,9 @@ func (s slot) device(inSnapshot bool) *types.VirtualDisk {
 		VirtualDeviceFileBackingInfo: types.VirtualDeviceFileBackingInfo{FileName: d.fullPath(), Datastore: &d.store.self},
 		DiskMode:                     s.mode, Uuid: d.uuid, ThinProvisioned: new(d.provisioning == thin), Sharing: "sharingNone",
 	}
+	if len(d.snapshots) > 0 {
+		backing.Parent, backing.FileName = new(*backing), d.leafPath()
+	}
 	if inSnapshot {
 		backing.Parent = new(*backing)
 		backing.FileName = strings.TrimSuffix(backing.FileName, ".vmdk") + "-000001.vmdk"

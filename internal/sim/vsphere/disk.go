@@ -59,6 +59,14 @@ type snapshot struct {
 
 func (d *disk) fullPath() string { return "[" + d.store.name + "] " + d.path }
 
+// leafPath is the file that takes the writes: a delta on top of fullPath while the FCD has snapshots.
+func (d *disk) leafPath() string {
+	if len(d.snapshots) == 0 {
+		return d.fullPath()
+	}
+	return fmt.Sprintf("%s-%06d.vmdk", strings.TrimSuffix(d.fullPath(), ".vmdk"), len(d.snapshots))
+}
+
 func (d *disk) diskID() cloud.DiskID { return cloud.DiskID(cmp.Or(d.id, d.fullPath())) }
 
 func (c *Cloud) newDiskUUID() string { return "6000C29" + c.newUUID()[7:] }
@@ -172,6 +180,9 @@ func (c *Cloud) updateMetadata(d *disk, set []types.KeyValue, remove []string) {
 func (d *disk) vStorageObject() types.VStorageObject {
 	backing := &types.BaseConfigInfoDiskFileBackingInfo{ProvisioningType: d.provisioning}
 	backing.Datastore, backing.FilePath = d.store.self, d.fullPath()
+	if len(d.snapshots) > 0 {
+		backing.Parent, backing.FilePath = new(*backing), d.leafPath()
+	}
 	config := types.VStorageObjectConfigInfo{
 		BaseConfigInfo: types.BaseConfigInfo{
 			Id: types.ID{Id: d.id}, Name: d.name, CreateTime: d.created, Backing: backing,

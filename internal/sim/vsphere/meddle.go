@@ -126,19 +126,24 @@ func (c *Cloud) SetVMChangeTracking(id cloud.VMID, enabled bool) error {
 // independent ones, can then be neither detached nor extended.
 func (c *Cloud) SnapshotVM(id cloud.VMID, name string) error {
 	return c.reconfigureVM(id, func(v *vm) {
-		taken := vmSnapshot{self: c.newRef("VirtualMachineSnapshot", "snapshot-"), name: name, created: time.Now()}
+		taken := vmSnapshot{self: c.newRef("VirtualMachineSnapshot", "snapshot-"), name: name, created: time.Now(), config: v.configInfo()}
 		for _, s := range v.slots {
 			if !strings.HasPrefix(s.mode, "independent") {
 				taken.disks = append(taken.disks, s.disk)
 			}
 		}
-		v.snapshots = append(v.snapshots, taken)
+		v.snapshots, c.objects[taken.self] = append(v.snapshots, taken), taken
 	})
 }
 
 // RemoveVMSnapshots removes all the snapshots of a VM.
 func (c *Cloud) RemoveVMSnapshots(id cloud.VMID) error {
-	return c.reconfigureVM(id, func(v *vm) { v.snapshots = nil })
+	return c.reconfigureVM(id, func(v *vm) {
+		for _, s := range v.snapshots {
+			delete(c.objects, s.self)
+		}
+		v.snapshots = nil
+	})
 }
 
 // CreateDisk makes an FCD, with keepAfterDeleteVm, on the datastore of the VM's boot disk.
@@ -158,7 +163,7 @@ func (c *Cloud) CreateVMDK(datastoreName, file string, bytes int64) (made sim.Di
 		if err != nil {
 			return err
 		}
-		if !strings.HasSuffix(file, ".vmdk") || store.files[file] != nil {
+		if file = store.truePath(file); !strings.HasSuffix(file, ".vmdk") || store.files[file] != nil {
 			return fmt.Errorf("the path %q is taken, or does not end in .vmdk", file)
 		}
 		made, err = c.addByHand(&disk{name: strings.TrimSuffix(path.Base(file), ".vmdk"), store: store, path: file, bytes: bytes})

@@ -109,6 +109,8 @@ func allMethods() map[string]method {
 		onTask(sim.ChangeDisks, (*call).attachDisk),
 		onTask(sim.ChangeDisks, (*call).detachDisk))
 	add(vimService, "HostDatastoreBrowser", onTask(sim.ReadDisk, (*call).searchDatastore))
+	add(vimService, "FileManager", on(sim.ReadDisk, (*call).queryFileLock).from(Version80U3))
+	add(vimService, "DatastoreNamespaceManager", on(sim.ReadDisk, (*call).convertNamespacePath))
 	add(vimService, "VcenterVStorageObjectManager", fcdMethods()...)
 	add(cnsService, "CnsVolumeManager", cnsMethods()...)
 	add(vslmService, "VslmServiceInstance", on(sim.Other, (*call).vslmContent).open())

@@ -155,6 +155,10 @@ func (e *edit) addDisk(device *types.VirtualDisk, spec *types.VirtualDeviceConfi
 	if d == nil {
 		return fileNotFound(backing.FileName)
 	}
+	// A real host might open the parent of a delta for writing, and so ruin the snapshot.
+	if backing.FileName != d.leafPath() {
+		return fileNotFound(backing.FileName)
+	}
 	if err := e.call.checkAttach(e.vm, e.devices, d); err != nil {
 		return err
 	}

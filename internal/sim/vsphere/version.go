@@ -18,7 +18,7 @@ const (
 	Version70 Version = 700
 	// Version70U2 extends attached volumes, and updates an FCD's metadata.
 	Version70U2 Version = 702
-	// Version80U3 sets keepAfterDeleteVm when CNS registers a disk. It is the default.
+	// Version80U3 sets keepAfterDeleteVm when CNS registers a disk, and tells of file locks. It is the default.
 	Version80U3 Version = 803
 	// Version91 takes several specs in one CNS call.
 	Version91 Version = 910

@@ -58,7 +58,11 @@ type vmSnapshot struct {
 	name    string
 	created time.Time
 	disks   []*disk
+	// config is the VM's at the time.
+	config *types.VirtualMachineConfigInfo
 }
+
+func (s vmSnapshot) properties(*call) any { return &mo.VirtualMachineSnapshot{Config: *s.config} }
 
 func (c *Cloud) addVM(spec VMSpec, on *host) (*vm, error) {
 	self := c.newRef(vmType, "vm-")
