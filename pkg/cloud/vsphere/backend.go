@@ -72,7 +72,7 @@ func New(ctx context.Context, options Options) (cloud.Backend, error) {
 		work:    newWorkGroup(),
 	}
 	for _, server := range settings.VCenters {
-		b.vCenters = append(b.vCenters, newVCenter(server, settings, options, b.work))
+		b.vCenters = append(b.vCenters, newVCenter(server, options, b.work, len(settings.VCenters) > 1))
 	}
 	return b, nil
 }

@@ -52,25 +52,17 @@ func (s *source) allows(target *datastore) bool {
 func (c *creation) startCopy(ctx context.Context, s *session, from *source, backing types.BaseVslmCreateSpecBackingSpec, profile []types.BaseVirtualMachineProfileSpec) (moRef, error) {
 	name := c.unfinishedName(c.name)
 	if from.snapshot != nil {
-		response, err := methods.CreateDiskFromSnapshot_Task(ctx, s, &types.CreateDiskFromSnapshot_Task{
+		return started(methods.CreateDiskFromSnapshot_Task(ctx, s, &types.CreateDiskFromSnapshot_Task{
 			This: s.diskManager(), Id: from.disk.vimID(), Datastore: from.disk.store.ref, SnapshotId: *from.snapshot, Name: name, Profile: profile,
-		})
-		if err != nil {
-			return moRef{}, err
-		}
-		return response.Returnval, nil
+		}))
 	}
-	response, err := methods.CloneVStorageObject_Task(ctx, s, &types.CloneVStorageObject_Task{
+	return started(methods.CloneVStorageObject_Task(ctx, s, &types.CloneVStorageObject_Task{
 		This: s.diskManager(), Id: from.disk.vimID(), Datastore: from.disk.store.ref,
 		Spec: types.VslmCloneSpec{
 			VslmMigrateSpec: types.VslmMigrateSpec{BackingSpec: backing, Profile: profile, Consolidate: new(true)},
 			Name:            name, KeepAfterDeleteVm: new(true),
 		},
-	})
-	if err != nil {
-		return moRef{}, err
-	}
-	return response.Returnval, nil
+	}))
 }
 
 // finishCopy does what the copy itself cannot. Each step can be repeated, and

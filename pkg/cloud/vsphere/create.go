@@ -245,14 +245,10 @@ func (c *creation) send(ctx context.Context, target *datastore, source *source, 
 		if source != nil {
 			return c.startCopy(ctx, s, source, backing, profile)
 		}
-		response, err := methods.CreateDisk_Task(ctx, s, &types.CreateDisk_Task{This: s.diskManager(), Spec: types.VslmCreateSpec{
+		return started(methods.CreateDisk_Task(ctx, s, &types.CreateDisk_Task{This: s.diskManager(), Spec: types.VslmCreateSpec{
 			Name: c.name, CapacityInMB: c.bytes / mebibyte, BackingSpec: backing, Profile: profile,
 			KeepAfterDeleteVm: new(true), Metadata: metadataFrom(c.tags),
-		}})
-		if err != nil {
-			return moRef{}, err
-		}
-		return response.Returnval, nil
+		}}))
 	})
 	if err != nil {
 		return nil, fmt.Errorf("on datastore %s: %w", target.name, err)
@@ -285,11 +281,7 @@ func (c *creation) writeTags(ctx context.Context, d disk) (disk, error) {
 	}
 	_, err := d.task(ctx, func(ctx context.Context, s *session) (moRef, error) {
 		request.This = s.diskManager()
-		response, err := methods.VCenterUpdateVStorageObjectMetadataEx_Task(ctx, s, &request)
-		if err != nil {
-			return moRef{}, err
-		}
-		return response.Returnval, nil
+		return started(methods.VCenterUpdateVStorageObjectMetadataEx_Task(ctx, s, &request))
 	})
 	if err != nil {
 		return d, fmt.Errorf("cannot tag disk %s: %w", d.id, err)
@@ -323,8 +315,8 @@ func (c *creation) handOut(ctx context.Context, d disk) (volume cloud.Volume, er
 	}
 	if c.class.inTree {
 		// Kubernetes stores the path in place of the ID, and calls with it from now on.
-		volume.Context[contextInitialPath] = d.file
-		if err := c.paths.store(ctx, cloud.VolumeID(d.file), d.id); err != nil {
+		volume.Context[contextInitialPath] = d.base.String()
+		if err := c.paths.store(ctx, cloud.VolumeID(d.base.String()), d.id); err != nil {
 			return volume, err
 		}
 	}

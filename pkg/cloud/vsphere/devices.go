@@ -153,13 +153,13 @@ func removal(id cloud.DiskID, d diskDevice) deviceChange {
 }
 
 // additions puts disks into the slots, and adds each controller before its first disk.
-func additions(slots []scsiSlot, attach []cloud.Attachment) []deviceChange {
+func additions(slots []scsiSlot, disks []disk) []deviceChange {
 	var changes []deviceChange
 	add := func(device types.BaseVirtualDevice, id cloud.DiskID, file string) {
 		changes = append(changes, deviceChange{&types.VirtualDeviceConfigSpec{Operation: types.VirtualDeviceConfigSpecOperationAdd, Device: device}, id, file})
 	}
-	for i, attachment := range attach {
-		slot, file := slots[i], attachment.Settings[settingFile]
+	for i, d := range disks {
+		slot := slots[i]
 		if slot.controllerKey < 0 && (i == 0 || slots[i-1].bus != slot.bus) {
 			controller := &types.ParaVirtualSCSIController{}
 			controller.Key, controller.BusNumber = slot.controllerKey, slot.bus
@@ -167,17 +167,15 @@ func additions(slots []scsiSlot, attach []cloud.Attachment) []deviceChange {
 			add(controller, "", "")
 		}
 		add(&types.VirtualDisk{
-			VDiskId: &types.ID{Id: string(attachment.Disk)},
+			VDiskId: new(d.vimID()),
 			VirtualDevice: types.VirtualDevice{
 				Key: newControllerKey - 1 - int32(i), ControllerKey: slot.controllerKey, UnitNumber: &slot.unit,
 				Backing: &types.VirtualDiskFlatVer2BackingInfo{
-					DiskMode: string(types.VirtualDiskModePersistent),
-					VirtualDeviceFileBackingInfo: types.VirtualDeviceFileBackingInfo{
-						FileName: file, Datastore: &moRef{Type: typeDatastore, Value: attachment.Settings[settingDatastore]},
-					},
+					DiskMode:                     string(types.VirtualDiskModePersistent),
+					VirtualDeviceFileBackingInfo: types.VirtualDeviceFileBackingInfo{FileName: d.file, Datastore: &d.store.ref},
 				},
 			},
-		}, attachment.Disk, file)
+		}, d.id, d.file)
 	}
 	return changes
 }

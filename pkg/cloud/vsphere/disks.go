@@ -275,11 +275,7 @@ func (b *backend) protect(ctx context.Context, d disk) (disk, error) {
 // destroy deletes a disk. The caller has made sure that nothing is lost by it.
 func (b *backend) destroy(ctx context.Context, d disk) error {
 	_, err := d.task(ctx, func(ctx context.Context, s *session) (moRef, error) {
-		response, err := methods.DeleteVStorageObject_Task(ctx, s, &types.DeleteVStorageObject_Task{This: s.diskManager(), Id: d.vimID(), Datastore: d.store.ref})
-		if err != nil {
-			return moRef{}, err
-		}
-		return response.Returnval, nil
+		return started(methods.DeleteVStorageObject_Task(ctx, s, &types.DeleteVStorageObject_Task{This: s.diskManager(), Id: d.vimID(), Datastore: d.store.ref}))
 	})
 	if err != nil {
 		// An earlier try may have got there first.

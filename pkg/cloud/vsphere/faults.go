@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/url"
 	"reflect"
 	"slices"
 	"strings"
@@ -128,13 +129,26 @@ func judge(err error) (cloud.Kind, string) {
 	if _, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
 		return cloud.Precondition, "set ca-file or thumbprint in the cloud config to match vCenter's certificate"
 	}
-	if failed, ok := errors.AsType[*net.OpError](err); ok && failed.Op == "dial" {
+	if isDialError(err) || isConnectTimeout(err) {
 		return cloud.Unavailable, "check its address in the cloud config, and that the controller can reach it"
 	}
 	if errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) {
 		return cloud.Uncertain, adviceRetry
 	}
 	return cloud.Uncertain, "check vCenter's health if this lasts"
+}
+
+func isDialError(err error) bool {
+	failed, ok := errors.AsType[*net.OpError](err)
+	return ok && failed.Op == "dial"
+}
+
+// isConnectTimeout knows net/http's timeout of a TLS handshake as the only one
+// that is neither a socket's nor a context's.
+func isConnectTimeout(err error) bool {
+	failed, ok := errors.AsType[*url.Error](err)
+	_, onSocket := errors.AsType[*net.OpError](err)
+	return ok && failed.Timeout() && (isDialError(err) || (!onSocket && !errors.Is(err, context.DeadlineExceeded)))
 }
 
 // judgeFault lists a subtype before the type that it extends.

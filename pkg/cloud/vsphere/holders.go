@@ -3,7 +3,11 @@ package vsphere
 import (
 	"context"
 	"fmt"
+	"maps"
+	"math/rand/v2"
+	"path"
 	"slices"
+	"strings"
 
 	"github.com/vmware/govmomi/vim25/methods"
 	"github.com/vmware/govmomi/vim25/mo"
@@ -35,14 +39,41 @@ func (b *backend) holders(ctx context.Context, d disk) ([]cloud.VMID, error) {
 	if !inPlace {
 		return nil, cloud.Errorf(cloud.Unavailable, "disk %s left datastore %s while it was being read; it will be looked for again", d.id, d.store.name)
 	}
-	if len(holders) > 0 || !d.consumed {
+	if len(holders) > 0 {
 		return holders, nil
 	}
-	// It may just as well have been detached between the two reads.
-	if d, err = b.readDisk(ctx, d.store, d.id); err != nil || !d.consumed {
+	if d.unregistered {
+		d.consumed, err = d.isLocked(ctx)
+	} else if d.consumed {
+		// It may just as well have been detached between the two reads.
+		d, err = b.readDisk(ctx, d.store, d.id)
+	}
+	if err != nil || !d.consumed {
 		return nil, err
 	}
 	return []cloud.VMID{d.store.vc.vmID(hiddenVM)}, nil
+}
+
+// isLocked asks a host whether the disk's data file is open. That is the only sign
+// of use that a plain vmdk has. It is false where vSphere will not or cannot tell.
+func (d disk) isLocked(ctx context.Context) (bool, error) {
+	hosts := slices.Collect(maps.Keys(d.store.hosts))
+	if len(hosts) == 0 {
+		return false, nil
+	}
+	locked, err := ask(ctx, d.store.vc, func(s *session) (bool, error) {
+		response, err := methods.QueryFileLockInfo(ctx, s, &types.QueryFileLockInfo{
+			This: *s.ServiceContent.FileManager,
+			Path: path.Join(strings.TrimPrefix(d.store.url, "ds://"), strings.TrimSuffix(d.base.file, ".vmdk")+"-flat.vmdk"),
+			// Any host will do, and a retry may well pick another.
+			Host: &hosts[rand.N(len(hosts))],
+		})
+		return err == nil && len(response.Returnval.LockInfo) > 0, err
+	})
+	if cloud.KindOf(err) == cloud.Unavailable && !isFault[types.BaseFileFault](err) {
+		return false, fmt.Errorf("cannot tell whether %s is in use: %w", d.id, err)
+	}
+	return locked, nil
 }
 
 // holdersOn makes no call per disk.

@@ -101,13 +101,14 @@ func parsePath(text string) (vmdkPath, bool) {
 	rest, opened := strings.CutPrefix(strings.TrimSpace(text), "[")
 	datastore, file, closed := strings.Cut(rest, "]")
 	datastore = strings.TrimSpace(datastore[strings.LastIndex(datastore, "/")+1:])
-	file = strings.TrimLeftFunc(file, func(r rune) bool { return r == '/' || unicode.IsSpace(r) })
-	if !opened || !closed || datastore == "" || !strings.HasSuffix(file, ".vmdk") ||
-		len(text) > maxPathBytes || !utf8.ValidString(text) || strings.ContainsFunc(text, unicode.IsControl) ||
-		slices.Contains(strings.Split(file, "/"), "..") {
+	escapes := slices.Contains(strings.Split(strings.TrimSpace(file), "/"), "..")
+	file = strings.TrimLeft(path.Clean(strings.TrimSpace(file)), "/")
+	if !opened || !closed || datastore == "" || !strings.HasSuffix(file, ".vmdk") || file != strings.TrimSpace(file) ||
+		len(datastore)+len(file) > maxPathBytes || !utf8.ValidString(text) || strings.ContainsFunc(rest, unicode.IsControl) ||
+		escapes {
 		return vmdkPath{}, false
 	}
-	return vmdkPath{datastore, strings.TrimSpace(path.Clean(file))}, true
+	return vmdkPath{datastore, file}, true
 }
 
 // handle is a parsed VolumeID. Exactly one of its fields is set.

@@ -174,18 +174,14 @@ func (d *datastore) browse(ctx context.Context, folder, pattern string) ([]disk,
 		pattern = "*.vmdk"
 	}
 	result, err := d.vc.runTask(ctx, where.String(), func(ctx context.Context, s *session) (moRef, error) {
-		response, err := methods.SearchDatastore_Task(ctx, s, &types.SearchDatastore_Task{
+		return started(methods.SearchDatastore_Task(ctx, s, &types.SearchDatastore_Task{
 			This: d.browser, DatastorePath: strings.TrimSpace(where.String()),
 			SearchSpec: &types.HostDatastoreBrowserSearchSpec{
 				MatchPattern: []string{pattern},
 				Query:        []types.BaseFileQuery{&types.VmDiskFileQuery{Details: &types.VmDiskFileQueryFlags{CapacityKb: true}}},
 				Details:      &types.FileQueryFlags{FileType: true},
 			},
-		})
-		if err != nil {
-			return moRef{}, err
-		}
-		return response.Returnval, nil
+		}))
 	})
 	if isFault[*types.FileNotFound](err) {
 		return nil, nil
@@ -251,7 +247,7 @@ func (b *backend) adopt(ctx context.Context, id cloud.VolumeID, d disk) (disk, e
 
 func (b *backend) register(ctx context.Context, d disk) (disk, error) {
 	address := url.URL{
-		Scheme: "https", Host: d.store.vc.server.Address(), Path: "/folder/" + d.base.file,
+		Scheme: "https", Host: strings.TrimSuffix(d.store.vc.server.Address(), ":443"), Path: "/folder/" + d.base.file,
 		RawQuery: url.Values{"dcPath": {strings.TrimPrefix(d.store.datacenterPath, "/")}, "dsName": {d.store.name}}.Encode(),
 	}
 	response, err := inSession(ctx, d.store.vc, writes, func(s *session) (*types.RegisterDiskResponse, error) {

@@ -82,17 +82,17 @@ func (vc *vCenter) lockLogins(ctx context.Context) (unlock func(), err error) {
 // session returns the one session, and logs in if there is none. A login runs to
 // its end even if the caller gives up, lest its session or its refusal go unseen.
 func (vc *vCenter) session(ctx context.Context) (*session, error) {
-	if s := vc.current.Load(); s != nil {
-		return s, nil
+	if s, err := vc.current.Load(), vc.checkSilence(); s != nil || err != nil {
+		return s, err
 	}
 	unlock, err := vc.lockLogins(ctx)
 	if err != nil {
 		return nil, err
 	}
-	s := vc.current.Load()
-	if s != nil {
+	s, err := vc.current.Load(), vc.checkSilence()
+	if s != nil || err != nil {
 		unlock()
-		return s, nil
+		return s, err
 	}
 	done := make(chan struct{})
 	if !vc.work.start(func(ctx context.Context) {
@@ -144,6 +144,7 @@ func (vc *vCenter) logIn(ctx context.Context) (s *session, err error) {
 		return err
 	})
 	if err != nil {
+		vc.noteSilence(ctx, err)
 		return nil, err
 	}
 	vc.log.Info("Logged in to vCenter", "version", s.ServiceContent.About.Version)

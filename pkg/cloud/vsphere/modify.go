@@ -66,13 +66,9 @@ func (b *backend) grow(ctx context.Context, d disk, bytes int64, extend func(con
 // extend grows a disk that no VM has.
 func (d disk) extend(ctx context.Context, bytes int64) error {
 	_, err := d.task(ctx, func(ctx context.Context, s *session) (moRef, error) {
-		response, err := methods.ExtendDisk_Task(ctx, s, &types.ExtendDisk_Task{
+		return started(methods.ExtendDisk_Task(ctx, s, &types.ExtendDisk_Task{
 			This: s.diskManager(), Id: d.vimID(), Datastore: d.store.ref, NewCapacityInMB: bytes / mebibyte,
-		})
-		if err != nil {
-			return moRef{}, err
-		}
-		return response.Returnval, nil
+		}))
 	})
 	return err
 }
@@ -114,13 +110,9 @@ func (b *backend) setPolicy(ctx context.Context, id cloud.VolumeID, d disk, poli
 		return b.setPolicyAttached(ctx, d, profile)
 	}
 	_, err = d.task(ctx, func(ctx context.Context, s *session) (moRef, error) {
-		response, err := methods.UpdateVStorageObjectPolicy_Task(ctx, s, &types.UpdateVStorageObjectPolicy_Task{
+		return started(methods.UpdateVStorageObjectPolicy_Task(ctx, s, &types.UpdateVStorageObjectPolicy_Task{
 			This: s.diskManager(), Id: d.vimID(), Datastore: d.store.ref, Profile: profile,
-		})
-		if err != nil {
-			return moRef{}, err
-		}
-		return response.Returnval, nil
+		}))
 	})
 	return err
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/vmware/govmomi/vim25/types"
 
 	"github.com/berth-csi/berth/pkg/cloud"
+	"github.com/berth-csi/berth/pkg/internal/mkfs"
 	"github.com/berth-csi/berth/pkg/internal/params"
 )
 
@@ -75,7 +76,15 @@ var classKeys = params.Table[class]{
 		}
 		return err
 	}},
-	{Name: contextMkfsOptions, Set: text(func(c *class) *string { return &c.mkfsOptions })},
+	{Name: contextMkfsOptions, Set: func(c *class, value string) error {
+		// The file system is not known here, so the options need suit only one kind.
+		c.mkfsOptions = value
+		_, extErr := mkfs.ParseOptions(mkfs.Ext4, value)
+		if _, xfsErr := mkfs.ParseOptions(mkfs.XFS, value); extErr != nil && xfsErr != nil {
+			return fmt.Errorf("for ext4, %w. For XFS, %w", extErr, xfsErr)
+		}
+		return nil
+	}},
 	{Name: "csimigration", Set: func(c *class, value string) (err error) {
 		c.inTree, err = params.Bool(value)
 		return err

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/vmware/govmomi/cns"
 	"github.com/vmware/govmomi/pbm"
@@ -31,6 +32,10 @@ type vCenter struct {
 	log     *slog.Logger
 	work    *workGroup
 
+	// hasPeers is true if other vCenters are configured, which this one must not hold up.
+	hasPeers bool
+	silence  atomic.Pointer[silence]
+
 	current atomic.Pointer[session]
 	// loggingIn is a lock that can be given up on. It guards logins.
 	loggingIn chan struct{}
@@ -50,15 +55,11 @@ type vCenter struct {
 	storeTasks     cache[string, []types.TaskInfo]
 }
 
-func newVCenter(server config.VCenter, all config.Config, options Options, work *workGroup) *vCenter {
-	name := server.Host
-	if slices.ContainsFunc(all.VCenters, func(other config.VCenter) bool { return other.Host == server.Host && other.Port != server.Port }) {
-		name = server.Address()
-	}
+func newVCenter(server config.VCenter, options Options, work *workGroup, hasPeers bool) *vCenter {
 	return &vCenter{
-		name: name, server: server, options: options, work: work,
+		name: server.Host, server: server, options: options, work: work, hasPeers: hasPeers,
 		observe:   options.Observe,
-		log:       options.Logger.With("vcenter", name),
+		log:       options.Logger.With("vcenter", server.Host),
 		loggingIn: make(chan struct{}, 1),
 	}
 }
@@ -93,6 +94,7 @@ func inSession[Result any](ctx context.Context, vc *vCenter, effect effect, call
 			return none, vc.classify(err, reads)
 		}
 		result, err := calls(s)
+		vc.noteSilence(ctx, err)
 		if !isFault[*types.NotAuthenticated](err) {
 			return result, vc.classify(err, effect)
 		}
@@ -101,6 +103,29 @@ func inSession[Result any](ctx context.Context, vc *vCenter, effect effect, call
 			return result, vc.classify(err, effect)
 		}
 	}
+}
+
+// silence is a try to connect that timed out.
+type silence struct {
+	cause error
+	at    time.Time
+}
+
+// silentFor is how long a vCenter that did not answer is not asked again. Searches
+// go to all vCenters, and each would wait out the timeout.
+const silentFor = time.Minute
+
+func (vc *vCenter) noteSilence(ctx context.Context, err error) {
+	if vc.hasPeers && ctx.Err() == nil && isConnectTimeout(err) {
+		vc.silence.Store(&silence{err, time.Now()})
+	}
+}
+
+func (vc *vCenter) checkSilence() error {
+	if last := vc.silence.Load(); last != nil && time.Since(last.at) < silentFor {
+		return vc.classify(last.cause, reads)
+	}
+	return nil
 }
 
 // retire drops a session that was refused. It logs out all the same, since a

@@ -163,26 +163,18 @@ func (b *backend) snapshotLimit(store *datastore) int {
 
 func (d disk) takeSnapshot(ctx context.Context, description string) error {
 	_, err := d.task(ctx, func(ctx context.Context, s *session) (moRef, error) {
-		response, err := methods.VStorageObjectCreateSnapshot_Task(ctx, s, &types.VStorageObjectCreateSnapshot_Task{
+		return started(methods.VStorageObjectCreateSnapshot_Task(ctx, s, &types.VStorageObjectCreateSnapshot_Task{
 			This: s.diskManager(), Id: d.vimID(), Datastore: d.store.ref, Description: description,
-		})
-		if err != nil {
-			return moRef{}, err
-		}
-		return response.Returnval, nil
+		}))
 	})
 	return err
 }
 
 func (d disk) deleteSnapshot(ctx context.Context, doomed snapshot) error {
 	_, err := d.task(ctx, func(ctx context.Context, s *session) (moRef, error) {
-		response, err := methods.DeleteSnapshot_Task(ctx, s, &types.DeleteSnapshot_Task{
+		return started(methods.DeleteSnapshot_Task(ctx, s, &types.DeleteSnapshot_Task{
 			This: s.diskManager(), Id: d.vimID(), Datastore: d.store.ref, SnapshotId: *doomed.Id,
-		})
-		if err != nil {
-			return moRef{}, err
-		}
-		return response.Returnval, nil
+		}))
 	})
 	if err == nil {
 		return nil

@@ -47,6 +47,21 @@ func (vc *vCenter) runTask(ctx context.Context, subject string, start func(conte
 	return info.Result, vc.classify(taskError(info), writes)
 }
 
+// taskResponse is the response to any call that starts a task.
+type taskResponse interface {
+	~struct {
+		Returnval moRef `xml:"returnval" json:"returnval"`
+	}
+}
+
+// started returns the task of a response.
+func started[Response taskResponse](response *Response, err error) (moRef, error) {
+	if err != nil {
+		return moRef{}, err
+	}
+	return struct{ Returnval moRef }(*response).Returnval, nil
+}
+
 func lostSightOf(task moRef, err error) error {
 	return cloud.Errorf(cloud.Uncertain, "the outcome of %s is not known yet: %w", task.Value, err)
 }

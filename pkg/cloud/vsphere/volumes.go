@@ -139,15 +139,18 @@ func (b *backend) resolveAll(ctx context.Context, paths map[vmdkPath]cloud.Volum
 
 func (b *backend) DeleteVolume(ctx context.Context, id cloud.VolumeID) error {
 	err := b.withDisk(ctx, id, func(d disk) error {
-		if err := b.checkUnused(ctx, d); err != nil {
+		err := b.checkUnused(ctx, d)
+		if err == nil && d.unregistered {
+			// Only a First Class Disk can be deleted, and it tells more of its holders.
+			if d, err = b.adopt(ctx, id, d); err == nil {
+				err = b.checkUnused(ctx, d)
+			}
+		}
+		if err != nil {
 			return fmt.Errorf("cannot delete volume %s: %w", id, err)
 		}
-		d, err := b.adopt(ctx, id, d)
-		if err != nil {
-			return err
-		}
 		// The intent goes first: once the disk has gone, nothing tells its name.
-		if err := b.intents.drop(ctx, CreateRecord, d.name); err != nil {
+		if err := b.intents.drop(ctx, CreateRecord, finalName(d.name)); err != nil {
 			return err
 		}
 		if err := b.destroy(ctx, d); err != nil {
