@@ -150,6 +150,18 @@ func (r *rig) replaceProgram(name, script string) (restore func()) {
 	return func() { r.must(os.Remove(r.path("bin", name))) }
 }
 
+func TestFailedGrowthIsNotFinalSinceTheMountStays(t *testing.T) {
+	v := newRig(t, guest.VSphere, 0).volume("a", "xfs")
+	v.run("mkfs.xfs", "-q", v.file)
+	v.must(os.Truncate(v.file, 2*xfsBytes))
+	restore := v.replaceProgram("xfs_growfs", "exit 1")
+	v.refused(v.attach(0).stage(), codes.Unavailable, "has not grown")
+	restore()
+	if v.must(v.stage()); v.totalBytes(v.staging) <= xfsBytes {
+		t.Error("the retry did not grow it")
+	}
+}
+
 // cutFormat stages with a mkfs that is killed after that many writes. It is true if mkfs ended first.
 func (v *volume) cutFormat(writes int) bool {
 	v.Helper()

@@ -44,7 +44,7 @@ func (s *service) identify(ctx context.Context, use usage, table mounts.Table) (
 // working returns the device under a mount, unless the kernel has given it up.
 func (s *service) working(mount mounts.Mount) (device.Device, bool) {
 	found, ok := s.host.ByNumber(mount.Device)
-	return found, ok && !found.Lost()
+	return found, ok && !mount.Orphaned && !found.Lost()
 }
 
 // usersOf returns the mounts of a device, once it is clear that they and those of the

@@ -76,6 +76,24 @@ func TestMissingLUNIsNeverTakenForZero(t *testing.T) {
 	}, guest.AzureSCSI)
 }
 
+func TestRawVolumeWithoutALUNIsKnownOnlyWhileItsDeviceNodeLasts(t *testing.T) {
+	onGuests(t, func(r *rig) {
+		v := r.volume("a", "raw").attach(0)
+		r.must(errors.Join(v.stage(), v.publish("first")))
+		r.list(0, "")
+		v.publishCtx = nil
+		r.must(errors.Join(v.stage(), v.publish("second")))
+
+		// This is what a kernel shows once it has given the number to another disk.
+		var old unix.Stat_t
+		path := r.vm.DevicePath(v.file)
+		r.must(errors.Join(unix.Stat(path, &old), os.Remove(path)))
+		r.must(unix.Mknod(path, old.Mode, int(old.Rdev)))
+		r.refused(v.publish("third"), codes.FailedPrecondition, "has no LUN")
+		v.healthIs("DeviceLost")
+	}, guest.AzureSCSI)
+}
+
 func TestStageFindsTheSameDiskAfterRemountRestartAndReboot(t *testing.T) {
 	onGuests(t, func(r *rig) {
 		v := r.volume("a", "").withData().attach(1)

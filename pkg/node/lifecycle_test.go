@@ -99,6 +99,17 @@ func TestReadOnlyRawVolumeRefusesWrites(t *testing.T) {
 	}, guest.AzureSCSI)
 }
 
+func TestReadOnlyRawVolumeOfAnotherDriverIsProtectedOnceTakenOver(t *testing.T) {
+	onGuests(t, func(r *rig) {
+		v := r.volume("a", "raw").attach(0)
+		r.write(v.target("pod"), "")
+		r.must(errors.Join(unix.Mount(r.vm.DevicePath(v.file), v.target("pod"), "", unix.MS_BIND, ""), v.publishAt(v.target("pod"), true)))
+		if err := r.writeAt(v.target("pod"), 0, []byte("x")); err == nil {
+			r.Fatal("the write succeeded")
+		}
+	}, guest.VSphere)
+}
+
 func TestRepeatedStageDisturbsNoRawWriter(t *testing.T) {
 	onGuests(t, func(r *rig) {
 		v := r.volume("a", "raw").attach(0)

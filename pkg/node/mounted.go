@@ -135,7 +135,7 @@ func (s *service) NodeExpandVolume(ctx context.Context, request *csi.NodeExpandV
 		err = cloud.Errorf(cloud.OutOfRange, "no size is at least %d and at most %d bytes; correct the capacity range", required, limit)
 	}
 	if err == nil {
-		err = s.exclusively(ctx, at, func(table mounts.Table) (err error) {
+		err = s.turns.take(ctx, at, func(table mounts.Table) (err error) {
 			response.CapacityBytes, err = s.expand(ctx, at, required, table)
 			return err
 		})

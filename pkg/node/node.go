@@ -14,7 +14,6 @@ import (
 	"github.com/container-storage-interface/spec/lib/go/csi"
 
 	"github.com/berth-csi/berth/pkg/cloud"
-	"github.com/berth-csi/berth/pkg/internal/keylock"
 	"github.com/berth-csi/berth/pkg/internal/rpcstatus"
 	"github.com/berth-csi/berth/pkg/node/internal/device"
 	"github.com/berth-csi/berth/pkg/node/internal/mounts"
@@ -41,10 +40,7 @@ type service struct {
 	host   *device.Host
 	owners *owners
 	logger *slog.Logger
-
-	// Locks are taken in this order: volume, path, device.
-	volumes keylock.Set[cloud.VolumeID]
-	paths   keylock.Set[string]
+	turns  turns
 }
 
 // New returns the Node service.
@@ -72,26 +68,6 @@ func New(options Options) (csi.NodeServer, error) {
 func mountedDevices() func(device.Number) bool {
 	table, err := mounts.Read()
 	return func(number device.Number) bool { return err != nil || len(table.Of(number)) > 0 }
-}
-
-// exclusively runs work on a volume and a path that no other call is changing, and
-// gives it the mount table as it is once that is so.
-func (s *service) exclusively(ctx context.Context, at place, work func(mounts.Table) error) error {
-	unlockVolume, err := s.volumes.Lock(ctx, at.volume)
-	if err != nil {
-		return cloud.Errorf(cloud.Busy, "an earlier call, such as a format or a check, is still running; retry later")
-	}
-	defer unlockVolume()
-	unlockPath, err := s.paths.Lock(ctx, at.path)
-	if err != nil {
-		return cloud.Errorf(cloud.Busy, "a call for another volume is still using %s; retry later", at.path)
-	}
-	defer unlockPath()
-	table, err := mounts.Read()
-	if err != nil {
-		return err
-	}
-	return work(table)
 }
 
 // reply names the volume in an error, and gives it its gRPC code.

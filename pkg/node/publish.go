@@ -20,7 +20,7 @@ func (s *service) NodePublishVolume(ctx context.Context, request *csi.NodePublis
 		staging, err = parseStaging(request.GetStagingTargetPath(), use)
 	}
 	if err == nil {
-		err = s.exclusively(ctx, use.place, func(table mounts.Table) error { return s.publish(ctx, use, staging, table) })
+		err = s.turns.take(ctx, use.place, func(table mounts.Table) error { return s.publish(ctx, use, staging, table) })
 	}
 	return reply(request.GetVolumeId(), &csi.NodePublishVolumeResponse{}, err)
 }
@@ -71,7 +71,7 @@ func (s *service) publish(ctx context.Context, use usage, staging string, table 
 	if err := s.owners.remember(use.place, disk.Number, readOnly); err != nil {
 		return err
 	}
-	if err := makeTarget(use); err != nil {
+	if err := makeMountPoint(use); err != nil {
 		s.owners.forget(use.path)
 		return err
 	}
@@ -143,11 +143,11 @@ func (s *service) protectAdopted(disk identified, others mounts.Table) error {
 	return disk.SetReadOnly(true)
 }
 
-// makeTarget makes a directory, or for a device node an empty file.
-func makeTarget(use usage) error {
+// makeMountPoint makes a directory, or for a device node an empty file.
+func makeMountPoint(use usage) error {
 	if !use.raw {
 		if err := os.MkdirAll(use.path, 0o750); err != nil {
-			return cloud.Errorf(cloud.Invalid, "target_path must be a directory: %w", err)
+			return cloud.Errorf(cloud.Invalid, "a file system needs a directory to be mounted on: %w", err)
 		}
 		return nil
 	}
@@ -168,7 +168,7 @@ func isEmptyFile(info os.FileInfo) bool { return info.Mode().IsRegular() && info
 func (s *service) NodeUnpublishVolume(ctx context.Context, request *csi.NodeUnpublishVolumeRequest) (*csi.NodeUnpublishVolumeResponse, error) {
 	at, err := s.parsePlace(request.GetVolumeId(), "target_path", request.GetTargetPath())
 	if err == nil {
-		err = s.exclusively(ctx, at, func(table mounts.Table) error { return s.unpublish(ctx, at, table) })
+		err = s.turns.take(ctx, at, func(table mounts.Table) error { return s.unpublish(ctx, at, table) })
 	}
 	return reply(request.GetVolumeId(), &csi.NodeUnpublishVolumeResponse{}, err)
 }

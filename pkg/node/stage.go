@@ -3,7 +3,6 @@ package node
 import (
 	"context"
 	"errors"
-	"os"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 
@@ -17,7 +16,7 @@ import (
 func (s *service) NodeStageVolume(ctx context.Context, request *csi.NodeStageVolumeRequest) (*csi.NodeStageVolumeResponse, error) {
 	use, err := s.parseUsage(request, "staging_target_path", request.GetStagingTargetPath(), false)
 	if err == nil {
-		err = s.exclusively(ctx, use.place, func(table mounts.Table) error { return s.stage(ctx, use, table) })
+		err = s.turns.take(ctx, use.place, func(table mounts.Table) error { return s.stage(ctx, use, table) })
 	}
 	return reply(request.GetVolumeId(), &csi.NodeStageVolumeResponse{}, err)
 }
@@ -59,8 +58,9 @@ func (s *service) stage(ctx context.Context, use usage, table mounts.Table) erro
 	}
 	// A disk can be larger than the snapshot it was made from. What cannot grow while
 	// mounted has been grown before the mount.
-	if err := filesystem.Grow(handle, use.path); !errors.Is(err, filesystem.ErrNeedsUnmount) {
-		return err
+	if err := filesystem.Grow(handle, use.path); err != nil && !errors.Is(err, filesystem.ErrNeedsUnmount) {
+		// After a final error, kubelet would take the volume for unmounted and let it be detached.
+		return cloud.Errorf(cloud.Uncertain, "it is mounted, but has not grown to its disk's size: %w", err)
 	}
 	return nil
 }
@@ -102,10 +102,13 @@ func (s *service) mountFileSystem(ctx context.Context, disk identified, handle *
 	if err := s.owners.remember(use.place, disk.Number, use.flags.ReadOnly()); err != nil {
 		return err
 	}
-	if err := os.MkdirAll(use.path, 0o750); err != nil {
-		return cloud.Errorf(cloud.Invalid, "the staging path must be a directory: %w", err)
+	if err = makeMountPoint(use); err == nil {
+		err = mounts.FileSystem(disk.Device, use.path, kind, use.flags)
 	}
-	return mounts.FileSystem(disk.Device, use.path, kind, use.flags)
+	if err != nil && !handle.Claimed() {
+		s.owners.forget(use.path)
+	}
+	return err
 }
 
 // prepare returns the type to mount. It writes only to a device that nothing holds.

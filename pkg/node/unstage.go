@@ -24,7 +24,7 @@ const releaseWait = 2 * time.Second
 func (s *service) NodeUnstageVolume(ctx context.Context, request *csi.NodeUnstageVolumeRequest) (*csi.NodeUnstageVolumeResponse, error) {
 	at, err := s.parsePlace(request.GetVolumeId(), "staging_target_path", request.GetStagingTargetPath())
 	if err == nil {
-		err = s.exclusively(ctx, at, func(table mounts.Table) error { return s.unstage(ctx, at, table) })
+		err = s.turns.take(ctx, at, func(table mounts.Table) error { return s.unstage(ctx, at, table) })
 	}
 	return reply(request.GetVolumeId(), &csi.NodeUnstageVolumeResponse{}, err)
 }

@@ -64,6 +64,10 @@ func (t *trigger) arm() error {
 	if _, err := unix.FcntlInt(file.Fd(), unix.F_SETLEASE, unix.F_RDLCK); err != nil {
 		return &fs.PathError{Op: "lease", Path: draft, Err: err}
 	}
+	// The signal would otherwise go by way of this thread, which may end first.
+	if _, err := unix.FcntlInt(file.Fd(), unix.F_SETOWN, os.Getpid()); err != nil {
+		return err
+	}
 	return os.Rename(draft, t.path)
 }
 

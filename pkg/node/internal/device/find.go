@@ -90,27 +90,22 @@ func (s *search) try(ctx context.Context) (Device, error) {
 
 // recover clears the way for a missing disk, and returns why it is not there yet.
 func (s *search) recover(ctx context.Context, dead []Device) error {
-	var held []Device
-	for _, disk := range dead {
-		removed, err := s.host.removeIfDead(ctx, disk)
-		if err != nil {
-			return err
-		}
-		if removed {
-			s.replaced, s.scanned = true, time.Time{}
-		} else if s.host.inUse(disk, s.host.Mounted()) {
-			held = append(held, disk)
-		}
-	}
 	if time.Since(s.scanned) >= scanInterval {
+		for _, disk := range dead {
+			removed, err := s.host.removeIfDead(ctx, disk)
+			if err != nil {
+				return err
+			}
+			s.replaced = s.replaced || removed
+		}
 		if err := s.host.scan(ctx, s.slot); err != nil {
 			return err
 		}
 		s.scanned = time.Now()
 	}
 	switch {
-	case len(held) > 0:
-		return cloud.Errorf(cloud.Unavailable, "the dead device %s holds %s and is still in use; stop the pods that use it", held[0], s.slot)
+	case len(dead) > 0 && s.host.inUse(dead[0], s.host.Mounted()):
+		return cloud.Errorf(cloud.Unavailable, "the dead device %s holds %s and is still in use; stop the pods that use it", dead[0], s.slot)
 	case s.slot.Serial != nil:
 		return cloud.Errorf(cloud.Unavailable, "no device has %s; check that the disk is attached to this VM, and that disk.EnableUUID is TRUE", s.slot)
 	default:

@@ -22,8 +22,10 @@ type Mount struct {
 	// Device is zero for a mount that is not of a block device.
 	Device device.Number
 	// Raw is true for a bind mount of a device node.
-	Raw    bool
-	FSType string
+	Raw bool
+	// Orphaned is true if that node has been deleted. Its number may be another disk's by now.
+	Orphaned bool
+	FSType   string
 	// ReadOnly is this mount's flag. FSReadOnly is the file system's, which errors can set.
 	ReadOnly, FSReadOnly bool
 }
@@ -47,7 +49,7 @@ func Read() (Table, error) {
 		}
 		if nodeName.MatchString(line.Root) {
 			if number, raw, err := deviceAt(mount.Path); err == nil && raw {
-				mount.Device, mount.Raw = number, true
+				mount.Device, mount.Raw, mount.Orphaned = number, true, strings.HasSuffix(line.Root, "//deleted")
 			} else if errors.Is(err, unix.ENOENT) {
 				mount.Device = 0 // It was unmounted just now.
 			}
