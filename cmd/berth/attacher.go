@@ -3,6 +3,8 @@ package main
 import (
 	"context"
 	"errors"
+	"os"
+	"runtime/debug"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/sync/errgroup"
@@ -11,6 +13,10 @@ import (
 	"github.com/berth-csi/berth/internal/kube"
 	"github.com/berth-csi/berth/internal/server"
 )
+
+// attacherGCPercent is low because the heap is mostly caches that stay, and Go's
+// default would keep as much again in reserve.
+const attacherGCPercent = 25
 
 type attacherFlags struct {
 	serverFlags
@@ -55,6 +61,9 @@ func (f *attacherFlags) run(ctx context.Context) error {
 	config.QPS, config.Burst = f.qps, f.burst
 	if options.Namespace == "" {
 		options.Namespace = kube.Namespace()
+	}
+	if os.Getenv("GOGC") == "" {
+		debug.SetGCPercent(attacherGCPercent)
 	}
 	registry := newMetricsRegistry()
 	options.Config, options.Driver, options.Metrics, options.Logger = config, string(f.driverName), registry, f.startLogging()

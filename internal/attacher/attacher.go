@@ -123,11 +123,11 @@ func (a *attacher) prepare() (err error) {
 	}
 	a.metrics = newMetrics(a.Metrics, a.caches)
 	if a.ClaimRescue {
-		a.binder, err = binder.New(binder.Options{
+		a.binder = binder.New(binder.Options{
 			Client: a.client, Informers: a.caches.factory, Driver: a.Driver, Metrics: a.Metrics, Logger: a.Logger,
 		})
 	}
-	return err
+	return nil
 }
 
 func (a *attacher) seekLease(ctx context.Context) error {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"time"
+	"unique"
 
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
@@ -107,7 +108,7 @@ func (c *caches) protected(object metav1.Object) bool {
 }
 
 // recorded is where a Publish may have put the volume. The stock attacher records
-// only the node.
+// only the node, and a cached copy keeps only the node.
 func (c *caches) recorded(va *storagev1.VolumeAttachment) target {
 	return target{va.Annotations[c.volumeIDAnnotation], va.Annotations[volumesource.NodeIDAnnotation]}
 }
@@ -128,18 +129,20 @@ func (c *caches) trim(object any) (any, error) {
 		return nil, errors.New("a watch gave something that is not an object")
 	}
 	meta.SetManagedFields(nil)
+	for i, finalizer := range meta.GetFinalizers() {
+		meta.GetFinalizers()[i] = shared(finalizer)
+	}
 	switch object := object.(type) {
 	case *storagev1.VolumeAttachment:
 		object.Labels, object.Status.AttachmentMetadata = nil, nil
-		object.Annotations = only(object.Annotations, volumesource.NodeIDAnnotation, c.volumeIDAnnotation)
+		object.Annotations = only(object.Annotations, volumesource.NodeIDAnnotation)
+		object.Spec.Attacher, object.Spec.NodeName = shared(object.Spec.Attacher), shared(object.Spec.NodeName)
 	case *storagev1.CSINode:
 		object.Annotations, object.OwnerReferences = nil, nil
 	case *corev1.PersistentVolume:
 		c.trimPV(object)
-	default:
-		binder.Trim(object)
 	}
-	return object, nil
+	return binder.Trim(object), nil
 }
 
 func (c *caches) trimPV(pv *corev1.PersistentVolume) {
@@ -150,18 +153,22 @@ func (c *caches) trimPV(pv *corev1.PersistentVolume) {
 	pv.Labels, pv.Spec.Capacity, pv.Spec.NodeAffinity = nil, nil, nil
 	if !volumesource.OwnsPV(pv, c.driver) {
 		pv.Spec.PersistentVolumeSource = corev1.PersistentVolumeSource{}
+	} else if source := pv.Spec.CSI; source != nil {
+		attributes := make(map[string]string, len(source.VolumeAttributes))
+		for key, value := range source.VolumeAttributes {
+			attributes[shared(key)] = shared(value)
+		}
+		source.Driver, source.VolumeAttributes = c.driver, attributes
 	}
 }
 
-func only(annotations map[string]string, keys ...string) map[string]string {
-	var kept map[string]string
-	for _, key := range keys {
-		if value, ok := annotations[key]; ok {
-			if kept == nil {
-				kept = map[string]string{}
-			}
-			kept[key] = value
-		}
+func only(annotations map[string]string, key string) map[string]string {
+	if value, ok := annotations[key]; ok {
+		return map[string]string{key: shared(value)}
 	}
-	return kept
+	return nil
 }
+
+// shared lets objects that are decoded at about the same time use one copy of a
+// text that they all repeat.
+func shared(text string) string { return unique.Make(text).Value() }

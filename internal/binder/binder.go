@@ -8,40 +8,33 @@ import (
 	"context"
 	"errors"
 	"log/slog"
-	"slices"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/client-go/informers"
-	coreinformers "k8s.io/client-go/informers/core/v1"
 	"k8s.io/client-go/kubernetes"
 	corelisters "k8s.io/client-go/listers/core/v1"
 	storagelisters "k8s.io/client-go/listers/storage/v1"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/tools/record"
 	"k8s.io/client-go/util/workqueue"
+	"k8s.io/component-helpers/storage/volume"
 
 	"github.com/berth-csi/berth/internal/reconcile"
-	"github.com/berth-csi/berth/internal/volumesource"
 )
 
-const (
-	placedAndPending = "status.phase=Pending,spec.nodeName!="
-	byClaim          = "claim"
-
-	// A claim that cannot be rescued is looked at again, since labels and PVs change.
-	recheckFirst, recheckMax = time.Second, time.Minute
-)
+// A claim that cannot be rescued is looked at again, since labels and PVs change.
+const recheckFirst, recheckMax = time.Second, time.Minute
 
 // Options are the binder's settings. Metrics and Logger may be nil.
 type Options struct {
 	Client kubernetes.Interface
-	// Informers is started by the caller, after New. Its Pod informer then holds
-	// only pending pods that have a node.
+	// Informers is started by the caller, after New. Its informers of pods and claims
+	// are the binder's alone, and its transform calls Trim.
 	Informers informers.SharedInformerFactory
 	Driver    string
 	Metrics   prometheus.Registerer
@@ -51,7 +44,7 @@ type Options struct {
 // Binder holds the caches, which a standby keeps warm.
 type Binder struct {
 	options Options
-	pods    cache.TypedSharedIndexInformer[*corev1.Pod]
+	pods    cache.TypedSharedIndexInformer[*placedPod]
 	claims  corelisters.PersistentVolumeClaimLister
 	pvs     corelisters.PersistentVolumeLister
 	classes storagelisters.StorageClassLister
@@ -59,16 +52,13 @@ type Binder struct {
 }
 
 // New adds the binder's informers to the factory.
-func New(options Options) (*Binder, error) {
+func New(options Options) *Binder {
 	options.Logger = cmp.Or(options.Logger, slog.Default())
-	options.Informers.InformerFor(&corev1.Pod{}, func(client kubernetes.Interface, resync time.Duration) cache.SharedIndexInformer {
-		return coreinformers.NewFilteredPodInformer(client, metav1.NamespaceAll, resync, cache.Indexers{},
-			func(list *metav1.ListOptions) { list.FieldSelector = placedAndPending })
-	})
+	options.Informers.InformerFor(&corev1.PersistentVolumeClaim{}, newUnboundClaimInformer)
 	core := options.Informers.Core().V1()
-	b := &Binder{
+	return &Binder{
 		options: options,
-		pods:    core.Pods().TypedInformer(),
+		pods:    cache.NewTypedSharedIndexInformer[*placedPod](options.Informers.InformerFor(&corev1.Pod{}, newPlacedPodInformer)),
 		claims:  core.PersistentVolumeClaims().Lister(),
 		pvs:     core.PersistentVolumes().Lister(),
 		classes: options.Informers.Storage().V1().StorageClasses().Lister(),
@@ -76,9 +66,6 @@ func New(options Options) (*Binder, error) {
 			Name: "berth_claims_rescued_total", Help: "Times that a waiting claim was given its pod's node.",
 		}),
 	}
-	return b, b.pods.AddTypedIndexers(cache.TypedIndexers[*corev1.Pod]{
-		byClaim: func(pod *corev1.Pod) ([]string, error) { return claimKeys(pod), nil },
-	})
 }
 
 // Run rescues claims until ctx ends. The informers must have synced.
@@ -88,18 +75,12 @@ func (b *Binder) Run(ctx context.Context, events record.EventRecorder) error {
 		queue: workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[string](recheckFirst, recheckMax)),
 	}
 	defer r.queue.ShutDown()
-	addAll := func(keys []string) {
-		for _, key := range keys {
-			r.queue.Add(key)
-		}
-	}
-	claimHandler := reconcile.OnChange(func(claim *corev1.PersistentVolumeClaim) { r.queue.Add(cache.MetaObjectToName(claim).String()) })
+	claimHandler := reconcile.OnChange(r.claimChanged)
 	claimHandler.DeleteFunc = func(claim cache.DeletedObject[*corev1.PersistentVolumeClaim]) { r.queue.Add(claim.GetKey()) }
 	if err := errors.Join(
 		reconcile.Watch(ctx, b.options.Informers.Core().V1().PersistentVolumeClaims().TypedInformer(), claimHandler),
-		reconcile.Watch(ctx, b.pods, reconcile.OnChange(func(pod *corev1.Pod) { addAll(claimKeys(pod)) })),
-		reconcile.Watch(ctx, b.options.Informers.Storage().V1().StorageClasses().TypedInformer(),
-			reconcile.OnChange(func(*storagev1.StorageClass) { addAll(b.pods.GetIndexer().ListIndexFuncValues(byClaim)) })),
+		reconcile.Watch(ctx, b.pods, reconcile.OnChange(r.podChanged)),
+		reconcile.Watch(ctx, b.options.Informers.Storage().V1().StorageClasses().TypedInformer(), reconcile.OnChange(r.classChanged)),
 	); err != nil {
 		return err
 	}
@@ -107,32 +88,21 @@ func (b *Binder) Run(ctx context.Context, events record.EventRecorder) error {
 	return nil
 }
 
-func claimKeys(pod *corev1.Pod) []string {
-	var keys []string
-	for _, volume := range pod.Spec.Volumes {
-		if name := volumesource.ClaimName(pod, &volume); name != "" {
-			keys = append(keys, cache.NewObjectName(pod.Namespace, name).String())
-		}
-	}
-	return keys
+func (r *rescuer) claimChanged(claim *corev1.PersistentVolumeClaim) {
+	r.queue.Add(cache.MetaObjectToName(claim).String())
 }
 
-// Trim drops from a pod or a claim what the binder never reads. It is for the
-// factory's transform.
-func Trim(object any) {
-	switch object := object.(type) {
-	case *corev1.Pod:
-		object.Labels, object.Annotations, object.OwnerReferences, object.Status = nil, nil, nil, corev1.PodStatus{}
-		object.Spec = corev1.PodSpec{
-			NodeName: object.Spec.NodeName,
-			Volumes: slices.Clone(slices.DeleteFunc(object.Spec.Volumes, func(volume corev1.Volume) bool {
-				return volumesource.ClaimName(object, &volume) == ""
-			})),
-		}
-	case *corev1.PersistentVolumeClaim:
-		object.Labels, object.Finalizers, object.Status = nil, nil, corev1.PersistentVolumeClaimStatus{}
-		if bound := object.Spec.VolumeName; bound != "" {
-			object.Annotations, object.OwnerReferences, object.Spec = nil, nil, corev1.PersistentVolumeClaimSpec{VolumeName: bound}
+func (r *rescuer) podChanged(pod *placedPod) {
+	for _, claim := range pod.claims {
+		r.queue.Add(cache.NewObjectName(pod.Namespace, claim.name).String())
+	}
+}
+
+func (r *rescuer) classChanged(class *storagev1.StorageClass) {
+	claims, _ := r.claims.List(labels.Everything()) // Reading a cache cannot fail.
+	for _, claim := range claims {
+		if volume.GetPersistentVolumeClaimClass(claim) == class.Name {
+			r.claimChanged(claim)
 		}
 	}
 }

@@ -69,9 +69,8 @@ func (c *cluster) start() *Binder {
 		apiserver.Rule("", "events", "create patch"),
 	))
 	factory := informers.NewSharedInformerFactoryWithOptions(client, 0,
-		informers.WithTransform(func(object any) (any, error) { Trim(object); return object, nil }))
-	binder, err := New(Options{Client: client, Informers: factory, Driver: c.driver, Logger: slog.New(slog.DiscardHandler)})
-	c.check(err)
+		informers.WithTransform(func(object any) (any, error) { return Trim(object), nil }))
+	binder := New(Options{Client: client, Informers: factory, Driver: c.driver, Logger: slog.New(slog.DiscardHandler)})
 	ctx, cancel := context.WithCancel(context.Background())
 	factory.Start(ctx.Done())
 	factory.WaitForCacheSync(ctx.Done())
@@ -223,7 +222,7 @@ func TestChoiceMadeMeanwhileIsNotOverwritten(t *testing.T) {
 	seen := c.claim(c.name)
 	c.annotate(seen, `"other"`)
 	class := &storagev1.StorageClass{Provisioner: c.driver}
-	err := r.rescue(t.Context(), stranded{seen, class, &corev1.Pod{Spec: corev1.PodSpec{NodeName: c.name}}})
+	err := r.rescue(t.Context(), stranded{seen, class, &placedPod{node: c.name}})
 	if got := c.selected(seen); !apierrors.IsConflict(err) || got != "other" {
 		t.Errorf("got %v, and node %q", err, got)
 	}

@@ -17,7 +17,6 @@ import (
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/tools/record"
 	"k8s.io/client-go/util/workqueue"
-	"k8s.io/component-helpers/storage/ephemeral"
 	"k8s.io/component-helpers/storage/volume"
 
 	"github.com/berth-csi/berth/internal/reconcile"
@@ -60,7 +59,7 @@ func (c choice) wait() time.Duration {
 type stranded struct {
 	claim *corev1.PersistentVolumeClaim
 	class *storagev1.StorageClass
-	pod   *corev1.Pod
+	pod   *placedPod
 }
 
 func (r *rescuer) handle(ctx context.Context, key string) {
@@ -95,7 +94,7 @@ func (r *rescuer) handle(ctx context.Context, key string) {
 func (r *rescuer) find(key string) (stranded, bool) {
 	name, _ := cache.ParseObjectName(key) // The keys are made from object names.
 	claim, err := r.claims.PersistentVolumeClaims(name.Namespace).Get(name.Name)
-	settled := err != nil || claim.Spec.VolumeName != "" || claim.DeletionTimestamp != nil
+	settled := err != nil || claim.DeletionTimestamp != nil
 	if settled || r.choices[key].claim != claim.UID {
 		delete(r.choices, key)
 	}
@@ -106,12 +105,16 @@ func (r *rescuer) find(key string) (stranded, bool) {
 	if err != nil || !volumesource.OwnsClass(class, r.options.Driver) || !waitsForConsumer(class) {
 		return stranded{}, false
 	}
-	pods, _ := r.pods.GetTypedIndexer().ByTypedIndex(byClaim, key) // It fails only for an unknown index.
-	pods = slices.DeleteFunc(pods, func(pod *corev1.Pod) bool { return !consumes(pod, claim) })
+	var pods []*placedPod
+	for _, object := range r.pods.GetStore().List() {
+		if pod, ok := object.(*placedPod); ok && pod.consumes(claim) {
+			pods = append(pods, pod)
+		}
+	}
 	if len(pods) == 0 {
 		return stranded{}, false
 	}
-	return stranded{claim, class, slices.MinFunc(pods, func(a, b *corev1.Pod) int {
+	return stranded{claim, class, slices.MinFunc(pods, func(a, b *placedPod) int {
 		return cmp.Or(a.CreationTimestamp.Compare(b.CreationTimestamp.Time), cmp.Compare(a.Name, b.Name))
 	})}, true
 }
@@ -120,17 +123,9 @@ func waitsForConsumer(class *storagev1.StorageClass) bool {
 	return class.VolumeBindingMode != nil && *class.VolumeBindingMode == storagev1.VolumeBindingWaitForFirstConsumer
 }
 
-// consumes is false for a claim that only has the name of the pod's ephemeral
-// volume, since kubelet would refuse that one.
-func consumes(pod *corev1.Pod, claim *corev1.PersistentVolumeClaim) bool {
-	return pod.DeletionTimestamp == nil && slices.ContainsFunc(pod.Spec.Volumes, func(v corev1.Volume) bool {
-		return volumesource.ClaimName(pod, &v) == claim.Name && (v.Ephemeral == nil || ephemeral.VolumeIsForPod(pod, claim) == nil)
-	})
-}
-
 func (r *rescuer) rescue(ctx context.Context, s stranded) error {
 	client := r.options.Client.CoreV1()
-	node, err := client.Nodes().Get(ctx, s.pod.Spec.NodeName, metav1.GetOptions{})
+	node, err := client.Nodes().Get(ctx, s.pod.node, metav1.GetOptions{})
 	if err != nil {
 		return fmt.Errorf("%w; check the pod's nodeName and the attacher's rights", err)
 	}
@@ -193,8 +188,8 @@ func (r *rescuer) checkTopology(class *storagev1.StorageClass, node *corev1.Node
 
 func (r *rescuer) tell(s stranded, kind, reason, outcome string) {
 	message := reconcile.Shorten(fmt.Sprintf("Pod %s was placed on node %s without volume binding, so claim %s was left waiting. %s",
-		s.pod.Name, s.pod.Spec.NodeName, s.claim.Name, outcome))
-	r.options.Logger.Info(message, "namespace", s.claim.Namespace, "claim", s.claim.Name, "node", s.pod.Spec.NodeName)
+		s.pod.Name, s.pod.node, s.claim.Name, outcome))
+	r.options.Logger.Info(message, "namespace", s.claim.Namespace, "claim", s.claim.Name, "node", s.pod.node)
 	r.events.Event(s.claim, kind, reason, message)
-	r.events.Event(s.pod, kind, reason, message)
+	r.events.Event(s.pod.reference(), kind, reason, message)
 }
