@@ -6,6 +6,7 @@ package failover
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"sync"
@@ -163,6 +164,9 @@ func (c *controller) watch(ctx context.Context, node *corev1.Node) time.Duration
 		return wait
 	}
 	found := c.examine(ctx, node)
+	if errors.Is(ctx.Err(), context.Canceled) {
+		return 0 // Shutting down: the reading says nothing of the VM.
+	}
 	c.findings.WithLabelValues(string(found.state)).Inc()
 	confirmed := o.observe(found, c.pace)
 	switch {
