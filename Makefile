@@ -39,4 +39,4 @@ lint: ## Run go vet and golangci-lint on all code
 help: ## List the targets
 	@grep -hE '^[a-z0-9-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
 
-include $(wildcard */*.mk */*/*.mk)
+include $(wildcard */*.mk */*/*.mk) internal/sim/bench/bench.mk

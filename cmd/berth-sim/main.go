@@ -28,6 +28,7 @@ func main() {
 		root.AddCommand(serveCommand(kind))
 	}
 	root.AddCommand(demoCommand())
+	root.AddCommand(benchCommand())
 
 	// A reader that goes away, as head does, must not end a run before it has cleaned up.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)

@@ -88,13 +88,22 @@ func (r *Rig) StartNode(ctx context.Context, vm sim.VM, flags ...string) (*Serve
 }
 
 func (r *Rig) start(ctx context.Context, name string, args []string) (*Server, error) {
+	return r.StartServer(ctx, name, func(endpoint string) []string {
+		return slices.Concat([]string{r.Berth}, args, []string{"--cloud", r.Kind, "--endpoint", endpoint})
+	})
+}
+
+// StartServer starts any CSI plugin, and waits until it answers at the endpoint
+// that its command was made for.
+func (r *Rig) StartServer(ctx context.Context, name string, command func(endpoint string) []string) (*Server, error) {
 	path := filepath.Join(r.Dir, name)
 	server := &Server{Endpoint: "unix://" + path + ".sock"}
 	var err error
 	if server.Conn, err = Dial(server.Endpoint); err != nil {
 		return nil, err
 	}
-	if server.Process, err = Start(path+".log", nil, r.Berth, append(args, "--cloud", r.Kind, "--endpoint", server.Endpoint)...); err != nil {
+	words := command(server.Endpoint)
+	if server.Process, err = Start(path+".log", nil, words[0], words[1:]...); err != nil {
 		return nil, errors.Join(err, server.Conn.Close())
 	}
 	r.mu.Lock()
