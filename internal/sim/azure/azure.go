@@ -42,7 +42,8 @@ type Cloud struct {
 	switches Switches
 	account  account
 	// Every key is a lower-case ARM ID.
-	groups    map[string]bool
+	// present holds subscriptions, resource groups, encryption sets and disk accesses.
+	present   map[string]bool
 	vms       map[string]*machine
 	disks     map[string]*disk
 	snapshots map[string]*disk
@@ -74,7 +75,7 @@ func StartWith(options sim.Options, template VMSpec) (*Cloud, error) {
 		faults:    sim.NewFaults(options.Seed),
 		closed:    make(chan struct{}),
 		random:    rand.New(rand.NewPCG(options.Seed, 1)),
-		groups:    map[string]bool{},
+		present:   map[string]bool{},
 		vms:       map[string]*machine{},
 		disks:     map[string]*disk{},
 		snapshots: map[string]*disk{},

@@ -215,6 +215,7 @@ func (ch *change) place(added *attachment, lun *int) *armError {
 // list makes the VM show the change. The guest sees none of it until settle.
 func (c *Cloud) list(planned *change) {
 	vm := planned.vm
+	vm.remember()
 	if vm.op.isRunning() {
 		failure := errPreempted
 		if planned.force {

@@ -137,6 +137,25 @@ func (d *disk) checkPerformance() *armError {
 	return nil
 }
 
+// checkLinks checks the other resources that a new disk or snapshot names.
+func (c *Cloud) checkLinks(p diskProperties) *armError {
+	for action, id := range map[string]string{"diskEncryptionSets/read": p.Encryption.SetID, "diskAccesses/read": p.DiskAccessID} {
+		if id == "" {
+			continue
+		}
+		if err := c.authorizeLinked(action, id); err != nil {
+			return err
+		}
+		if !c.present[lower(id)] {
+			return refusal(http.StatusBadRequest, "InvalidResourceReference", "Resource %s referenced by the disk was not found.", id)
+		}
+	}
+	if source := p.CreationData.Source; source != "" {
+		return c.authorizeLinked("disks/beginGetAccess/action", source)
+	}
+	return nil
+}
+
 // resolveSource fills in what a new disk or snapshot takes from its source, and
 // returns the source's file.
 func (c *Cloud) resolveSource(d *disk) (string, *armError) {

@@ -122,6 +122,13 @@ func (c *Cloud) getDisk(r *request) reply {
 	return reply{http.StatusOK, d.json(d.holders)}
 }
 
+func (c *Cloud) getLinked(r *request) reply {
+	if !c.present[r.id] {
+		return notFound(r.id).reply()
+	}
+	return reply{http.StatusOK, object{"id": r.id, "name": r.name, "location": Location}}
+}
+
 // putDisk updates a disk that exists, as the real call does.
 func (c *Cloud) putDisk(r *request) reply {
 	var spec diskSpec
@@ -132,6 +139,9 @@ func (c *Cloud) putDisk(r *request) reply {
 		spec.Properties.SizeGiB = cmp.Or(spec.Properties.SizeGiB, d.Properties.SizeGiB)
 		spec.SKU.Name = cmp.Or(spec.SKU.Name, d.SKU.Name)
 		return c.updateDisk(r, d, spec)
+	}
+	if err := c.checkLinks(spec.Properties); err != nil {
+		return err.reply()
 	}
 	d, err := c.newDisk(computeID(r.subscription, r.group, r.route.segments[7]+"/"+r.name), spec)
 	if err != nil {

@@ -80,7 +80,8 @@ func (c *Cloud) meddle(id cloud.VMID, attach, detach []wanted) error {
 // its instance view gives no power state.
 func (c *Cloud) SetPower(id cloud.VMID, power cloud.PowerState) error {
 	return c.withVM(id, func(vm *machine) error {
-		vm.formerPower, vm.power = vm.power, power
+		vm.remember()
+		vm.power = power
 		return nil
 	})
 }

@@ -51,6 +51,9 @@ var routes = []*route{
 	on("GET", inGroup+"snapshots", sim.List, "snapshots/read", listDisks, (*Cloud).listDisks),
 	on("GET", inSubscription+"snapshots", sim.List, "snapshots/read", listDisks, (*Cloud).listDisks),
 
+	on("GET", inGroup+"diskEncryptionSets/{n}", sim.Other, "diskEncryptionSets/read", getDisks, (*Cloud).getLinked),
+	on("GET", inGroup+"diskAccesses/{n}", sim.Other, "diskAccesses/read", getDisks, (*Cloud).getLinked),
+
 	on("GET", vmPath, sim.ReadVM, "virtualMachines/read", getVM, (*Cloud).getVM),
 	on("GET", vmPath+"/instanceView", sim.ReadVM, "virtualMachines/instanceView/read", getVM, (*Cloud).getInstanceView),
 	on("PUT", vmPath, sim.ChangeDisks, "virtualMachines/write", putVM, (*Cloud).updateVM),
@@ -66,8 +69,8 @@ var routes = []*route{
 	on("GET", inGroup+"virtualMachineScaleSets/{n}/virtualMachines", sim.List, instanceAction+"read", listSets, (*Cloud).listInstances),
 	on("GET", inGroup+"virtualMachineScaleSets", sim.List, "virtualMachineScaleSets/read", listSets, (*Cloud).listScaleSets),
 
-	on("GET", inSubscription+"locations/*/operations/{n}", sim.Poll, "", getOperation, (*Cloud).poll),
-	on("GET", inSubscription+"locations/*/DiskOperations/{n}", sim.Poll, "", getDiskOperation, (*Cloud).poll),
+	on("GET", inSubscription+"locations/*/operations/{n}", sim.Poll, "locations/operations/read", getOperation, (*Cloud).poll),
+	on("GET", inSubscription+"locations/*/DiskOperations/{n}", sim.Poll, "locations/DiskOperations/read", getDiskOperation, (*Cloud).poll),
 	on("GET", inSubscription+"skus", sim.Other, "skus/read", nil, (*Cloud).listSKUs),
 	on("GET", "/subscriptions/{s}/resourceGroups/{g}"+permissions, sim.Other, "", nil, (*Cloud).listPermissions),
 	on("GET", vmPath+permissions, sim.Other, "", nil, (*Cloud).listPermissions),

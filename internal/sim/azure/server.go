@@ -127,9 +127,9 @@ func (c *Cloud) checkScope(r *request) *armError {
 		return refusal(http.StatusBadRequest, "MissingApiVersionParameter", "The api-version query parameter (?api-version=) is required for all requests.")
 	case !versionPattern.MatchString(version):
 		return refusal(http.StatusBadRequest, "InvalidApiVersionParameter", "The api-version '%s' is invalid.", version)
-	case r.subscription != "" && !c.groups[lower("/subscriptions/"+r.subscription)]:
+	case r.subscription != "" && !c.present[lower("/subscriptions/"+r.subscription)]:
 		return refusal(http.StatusNotFound, "SubscriptionNotFound", "The subscription '%s' could not be found.", r.subscription)
-	case r.group != "" && !c.groups[lower(groupID(r.subscription, r.group))]:
+	case r.group != "" && !c.present[lower(groupID(r.subscription, r.group))]:
 		return refusal(http.StatusNotFound, "ResourceGroupNotFound", "Resource group '%s' could not be found.", r.group)
 	}
 	return nil

@@ -50,6 +50,9 @@ type Switches struct {
 	UndoFailures bool
 	// NoDiskStatuses leaves the disks out of a VM's instance view.
 	NoDiskStatuses bool
+	// ConsistentVMs limits a stale read of a VM to its instance view. Otherwise the
+	// whole VM is as it was before its last change.
+	ConsistentVMs bool
 }
 
 // SetSwitches replaces the switches. It applies to later calls.
@@ -63,8 +66,15 @@ func (c *Cloud) SetSwitches(switches Switches) {
 func (c *Cloud) AddResourceGroup(subscription, name string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.groups[lower("/subscriptions/"+subscription)] = true
-	c.groups[lower(groupID(subscription, name))] = true
+	c.present[lower("/subscriptions/"+subscription)] = true
+	c.present[lower(groupID(subscription, name))] = true
+}
+
+// AddLinkedResource makes the disk encryption set or disk access of that ID.
+func (c *Cloud) AddLinkedResource(id string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.present[lower(id)] = true
 }
 
 func groupID(subscription, name string) string {

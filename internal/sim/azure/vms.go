@@ -3,11 +3,9 @@ package azure
 import (
 	"cmp"
 	"fmt"
-	"net/http"
 	"path/filepath"
 	"slices"
 	"strconv"
-	"strings"
 	"time"
 
 	"github.com/berth-csi/berth/internal/sim"
@@ -62,13 +60,15 @@ type machine struct {
 	id, uuid, instance string
 	serial, etag       int
 	state              state
-	power, formerPower cloud.PowerState
+	power              cloud.PowerState
 	hidden             bool
 	disks              []*attachment
 	op                 *operation
 	buckets            buckets
 	guest              *guest.Guest
 	metadata           []metadataView
+	// former is the VM as it was before its last change.
+	former *machine
 }
 
 // attachment is an entry in a VM's list of data disks.
@@ -106,7 +106,8 @@ func (c *Cloud) AddVM(spec VMSpec) (sim.VM, error) {
 // boot gives a VM a new identity and an empty guest.
 func (c *Cloud) boot(vm *machine) (sim.VM, error) {
 	vm.uuid, vm.etag, vm.state, vm.buckets = c.newUUID(), 1, succeeded, buckets{}
-	vm.power, vm.formerPower = cloud.PoweredOn, cloud.PoweredOn
+	vm.power = cloud.PoweredOn
+	vm.remember()
 	if c.options.Guests {
 		options := guest.Options{Root: filepath.Join(c.options.Dir, "vms", vm.directory()), UUID: cloud.VMUUID(vm.uuid), Lag: c.scaled(50 * time.Millisecond)}
 		if vm.Size == SizeNVMe {
@@ -172,120 +173,4 @@ func (vm *machine) find(d *disk) *attachment {
 		return vm.disks[i]
 	}
 	return nil
-}
-
-func (vm *machine) storageProfile() object {
-	disks := []object{}
-	for _, a := range vm.disks {
-		disks = append(disks, object{
-			"lun": a.lun, "name": a.disk.name, "createOption": "Attach", "caching": a.caching, "deleteOption": "Detach",
-			"diskSizeGB": a.disk.Properties.SizeGiB, "toBeDetached": a.detaching, "writeAcceleratorEnabled": a.accelerated,
-			"managedDisk": object{"id": shoutGroup(a.disk.id), "storageAccountType": a.disk.SKU.Name},
-		})
-	}
-	return object{"dataDisks": disks, "osDisk": object{
-		"osType": "Linux", "name": vm.armName() + "_OsDisk", "createOption": "FromImage",
-		"managedDisk": object{"id": computeID(Subscription, vm.ResourceGroup, "disks/"+vm.armName()+"_OsDisk")},
-	}}
-}
-
-// shoutGroup puts an ID's resource group in upper case, as some real replies do.
-func shoutGroup(id string) string {
-	parts := strings.Split(id, "/")
-	parts[4] = strings.ToUpper(parts[4])
-	return strings.Join(parts, "/")
-}
-
-func (vm *machine) json(instanceView object) object {
-	properties := object{
-		"vmId": vm.uuid, "provisioningState": vm.state, "storageProfile": vm.storageProfile(),
-		"hardwareProfile": object{"vmSize": vm.Size}, "osProfile": object{"computerName": vm.ComputerName},
-		"networkProfile": object{"networkInterfaces": []object{{"id": vm.id + "/networkInterfaces/nic"}}},
-	}
-	body := object{"id": vm.id, "name": vm.armName(), "location": Location, "etag": vm.quotedETag(), "properties": properties}
-	if instanceView != nil {
-		properties["instanceView"] = instanceView
-	}
-	if vm.Zone != "" {
-		body["zones"] = []string{vm.Zone}
-	}
-	switch vm.Kind {
-	case Uniform:
-		body["instanceId"], body["sku"] = vm.instance, object{"name": vm.Size, "tier": "Standard"}
-		// Older API versions give an instance's size in its sku only.
-		delete(properties, "hardwareProfile")
-	case Flexible:
-		properties["virtualMachineScaleSet"] = object{"id": vm.scaleSetID()}
-	}
-	return body
-}
-
-// instanceView is the part of a VM that the real cloud collects late, so it is
-// the part that a stale read gets wrong.
-func (c *Cloud) instanceView(r *request, vm *machine) object {
-	power := vm.power
-	if r.fault.Kind == sim.StaleRead {
-		power = vm.formerPower
-	}
-	statuses := []object{{"code": "ProvisioningState/" + lower(vm.state)}}
-	if code := map[cloud.PowerState]string{cloud.PoweredOn: "running", cloud.PoweredOff: "deallocated"}[power]; code != "" {
-		statuses = append(statuses, object{"code": "PowerState/" + code})
-	}
-	view := object{"computerName": vm.ComputerName, "statuses": statuses}
-	if c.switches.NoDiskStatuses || r.fault.Kind == sim.StaleRead {
-		return view
-	}
-	disks := []object{{"name": vm.armName() + "_OsDisk", "statuses": []object{{"code": "ProvisioningState/succeeded"}}}}
-	for _, a := range vm.disks {
-		code := "succeeded"
-		if a.failed {
-			code = "failed/DiskOperationFailed"
-		} else if a.detaching || !a.plugged {
-			code = "updating"
-		}
-		disks = append(disks, object{"name": a.disk.name, "statuses": []object{{"code": "ProvisioningState/" + code}}})
-	}
-	view["disks"] = disks
-	return view
-}
-
-func (c *Cloud) expanded(r *request, vm *machine) object {
-	if strings.EqualFold(r.URL.Query().Get("$expand"), "instanceView") {
-		return vm.json(c.instanceView(r, vm))
-	}
-	return vm.json(nil)
-}
-
-func (c *Cloud) machineOf(r *request) (*machine, *armError) {
-	if vm := c.vms[r.id]; vm != nil {
-		return vm, nil
-	}
-	setID, _, uniform := strings.Cut(r.id, "/virtualmachines/")
-	switch uniform = uniform && strings.Contains(setID, "/virtualmachinescalesets/"); {
-	case !uniform:
-		return nil, notFound(r.id)
-	case len(c.instancesOf(setID)) == 0:
-		return nil, refusal(http.StatusNotFound, "ParentResourceNotFound", "The parent resource '%s' could not be found.", setID)
-	case r.Method == http.MethodGet:
-		return nil, refusal(http.StatusNotFound, "NotFound", "The entity was not found in this Azure location.")
-	default:
-		return nil, invalid("instanceIds", "The provided instanceId %s is not an active Virtual Machine Scale Set VM instanceId.", r.name)
-	}
-}
-
-func (c *Cloud) getVM(r *request) reply {
-	vm, err := c.machineOf(r)
-	if err != nil {
-		return err.reply()
-	}
-	r.replyHeader.Set("ETag", vm.quotedETag())
-	return reply{http.StatusOK, c.expanded(r, vm)}
-}
-
-func (c *Cloud) getInstanceView(r *request) reply {
-	vm, err := c.machineOf(r)
-	if err != nil {
-		return err.reply()
-	}
-	return reply{http.StatusOK, c.instanceView(r, vm)}
 }

@@ -22,7 +22,11 @@ const (
 )
 
 // groupActions are needed wherever disks and snapshots are kept.
-var groupActions = []string{"disks/read", "disks/write", "disks/delete", "snapshots/read", "snapshots/write", "snapshots/delete"}
+// Azure asks for beginGetAccess on the source of every snapshot, clone and restore.
+var groupActions = []string{
+	"disks/read", "disks/write", "disks/delete", "disks/beginGetAccess/action", "snapshots/read", "snapshots/write", "snapshots/delete",
+	"locations/operations/read", "locations/DiskOperations/read",
+}
 
 // vmActionsOf returns what is needed on a VM: read, and one of the ways to write.
 func vmActionsOf(place vmPlace) (read, action, update string) {

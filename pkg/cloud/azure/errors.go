@@ -96,6 +96,11 @@ func (e *armError) classify(write bool) (kind cloud.Kind, nextStep string) {
 		return cloud.Denied, "give Berth's identity the role in docs/azure.md on that scope"
 	case e.unsupported():
 		return cloud.Precondition, "set diskApiVersion and vmApiVersion in the cloud config to versions that this cloud serves"
+	case e.status >= http.StatusInternalServerError, e.status == http.StatusRequestTimeout:
+		if write {
+			return cloud.Uncertain, willRetry
+		}
+		return cloud.Unavailable, willRetry
 	case slices.Contains(notFoundCodes, e.Code), e.Code == "InvalidParameter" && e.Target == "instanceIds":
 		return cloud.NotFound, "check the ID, and whether it was deleted"
 	case e.status == http.StatusPreconditionFailed, slices.Contains(busyCodes, e.Code):
@@ -106,11 +111,6 @@ func (e *armError) classify(write bool) (kind cloud.Kind, nextStep string) {
 		return cloud.Exhausted, "raise the subscription's quota, or delete unused disks"
 	case e.status == 0:
 		return cloud.Uncertain, willRetry + "; if it keeps failing, see the resource's activity log"
-	case e.status >= http.StatusInternalServerError, e.status == http.StatusRequestTimeout:
-		if write {
-			return cloud.Uncertain, willRetry
-		}
-		return cloud.Unavailable, willRetry
 	case e.status == http.StatusBadRequest && write:
 		return cloud.Invalid, "correct the class or the volume"
 	default:

@@ -2,9 +2,6 @@ package azure
 
 import (
 	"maps"
-	"path"
-	"strconv"
-	"strings"
 	"time"
 
 	"github.com/berth-csi/berth/pkg/cloud"
@@ -99,14 +96,9 @@ func (l *lunLedger) best(disk cloud.DiskID, taken map[lun]bool, claims map[lun]m
 	return best, found
 }
 
-// recordedLUN also reads the device path that the in-tree plugin left in old records.
 func recordedLUN(slot cloud.PublishContext) (lun, bool) {
-	text := strings.TrimSpace(slot[lunKey])
-	if strings.HasPrefix(text, "/dev/disk/azure/") {
-		text = strings.TrimPrefix(path.Base(text), "lun")
-	}
-	number, err := strconv.ParseUint(text, 10, 8)
-	return lun(number), err == nil && number <= maxLUN
+	number, ok := readLUN(lookUp(slot, lunKey))
+	return lun(number), ok
 }
 
 // answered ends a reservation whose write was refused, unless that write or an

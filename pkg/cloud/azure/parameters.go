@@ -10,6 +10,7 @@ import (
 	"github.com/Azure/azure-sdk-for-go/sdk/resourcemanager/compute/armcompute/v9"
 
 	"github.com/berth-csi/berth/pkg/cloud"
+	"github.com/berth-csi/berth/pkg/internal/mkfs"
 	"github.com/berth-csi/berth/pkg/internal/params"
 )
 
@@ -61,6 +62,8 @@ type storageClass struct {
 	encryptionSet                          string
 	encryptionType                         armcompute.EncryptionType
 	accelerated, bursting, performancePlus bool
+	fsType                                 mkfs.Type
+	mkfsOptions                            string
 }
 
 // snapshotClass is a VolumeSnapshotClass's parameters.
@@ -175,15 +178,10 @@ var storageClassKeys = append(append(
 	key("writeAcceleratorEnabled", func(c *storageClass) *bool { return &c.accelerated }, params.Bool),
 	key("enableBursting", func(c *storageClass) *bool { return &c.bursting }, params.Bool),
 	key("enablePerformancePlus", func(c *storageClass) *bool { return &c.performancePlus }, params.Bool),
+	key("fsType", func(c *storageClass) *mkfs.Type { return &c.fsType }, mkfs.ParseType),
+	key("mkfsOptions", func(c *storageClass) *string { return &c.mkfsOptions }, anyText),
 
 	checked("cachingMode", oneOf(cachingModes...)),
-	checked("fsType", func(text string) (string, error) {
-		if strings.EqualFold(text, "ntfs") {
-			return "", errors.New("ntfs is for Windows nodes, which Berth does not serve; use ext4 or xfs")
-		}
-		return params.OneOf(text, "ext4", "ext3", "xfs")
-	}),
-	checked("mkfsOptions", anyText),
 	checked("kind", func(text string) (string, error) {
 		if strings.EqualFold(text, "shared") || strings.EqualFold(text, "dedicated") {
 			return "", errUnmanaged
@@ -278,5 +276,10 @@ func (c storageClass) check() error {
 	case c.maxShares > 1 && sku == standardHDD:
 		return fmt.Errorf("a %s disk cannot be shared; remove maxShares, or use an SSD", sku)
 	}
-	return nil
+	_, err := mkfs.ParseOptions(c.fsType, c.mkfsOptions)
+	// Without fsType here, the type may come with the volume's capability.
+	if _, xfsErr := mkfs.ParseOptions(mkfs.XFS, c.mkfsOptions); c.fsType == "" && xfsErr == nil {
+		return nil
+	}
+	return err
 }

@@ -5,8 +5,6 @@ import (
 	"time"
 
 	"github.com/Azure/azure-sdk-for-go/sdk/resourcemanager/compute/armcompute/v9"
-
-	"github.com/berth-csi/berth/pkg/cloud"
 )
 
 // fallbackLife is how long VM updates are used before attachDetachDataDisks is tried again.
@@ -152,5 +150,3 @@ func (d plannedDetach) option() *armcompute.DiskDetachOptionTypes {
 	}
 	return nil
 }
-
-var _ cloud.VMEdit = (*vmEdit)(nil)
