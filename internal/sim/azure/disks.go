@@ -84,6 +84,9 @@ func (c *Cloud) store(id string) map[string]*disk {
 
 func (d *disk) copying() bool { return time.Now().Before(d.copied) }
 
+// fileBytes stops short of 16 TiB, which is more than a file on ext4 can have.
+func (d *disk) fileBytes() int64 { return min(d.Properties.SizeGiB, 16383) * gib }
+
 func (d *disk) zone() string { return strings.Join(d.Zones, ",") }
 
 func (d *disk) json(holders []*machine) object {
@@ -164,7 +167,7 @@ func (c *Cloud) newDisk(id string, spec diskSpec) (*disk, *armError) {
 	}
 	// A run with the same seed may have left a file of this name.
 	_ = os.Remove(d.file)
-	if err := sim.CreateDiskFile(d.file, d.Properties.SizeGiB*gib, sourceFile); err != nil {
+	if err := sim.CreateDiskFile(d.file, d.fileBytes(), sourceFile); err != nil {
 		return nil, refusal(http.StatusInternalServerError, "InternalDiskManagementError", "%v", err)
 	}
 	c.store(id)[lower(id)] = d
@@ -213,7 +216,7 @@ func (c *Cloud) updateDisk(r *request, d *disk, spec diskSpec) reply {
 }
 
 func (c *Cloud) grow(d *disk) *armError {
-	if err := os.Truncate(d.file, d.Properties.SizeGiB*gib); err != nil {
+	if err := os.Truncate(d.file, d.fileBytes()); err != nil {
 		return refusal(0, "InternalDiskManagementError", "%v", err)
 	}
 	for _, vm := range d.holders {

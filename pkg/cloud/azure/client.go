@@ -140,6 +140,8 @@ func (c *client) try(ctx context.Context, of call, send func(context.Context) er
 			c.login.discard(token)
 		}
 		return t.exchange, refusalIn(t.exchange).explain(of.doing, of.writes())
+	case of.writes() && t.status != 0:
+		// The write was accepted, even if with a status that the SDK does not expect of it.
 	case err != nil && ctx.Err() != nil:
 		return t.exchange, unreachable(of.doing, ctx.Err(), lost)
 	case err != nil:

@@ -14,6 +14,9 @@ import (
 // do with its disks. A broken extension can keep a VM Updating for hours.
 const updatePatience = 30 * time.Second
 
+// sizePatience keeps a slow list of SKUs from holding up every write.
+const sizePatience = 5 * time.Second
+
 // machine is what the back end remembers of one place for a VM. All of it may be
 // lost at any time.
 type machine struct {
@@ -124,6 +127,8 @@ func (e *vmEdit) readWhenWritable(ctx context.Context, ref cloud.VMRef, place vm
 	}
 	e.machine.observe(e.vm)
 	// Where the size is unknown Azure judges, so that no VM is called full on a guess.
+	ctx, cancel := context.WithTimeout(ctx, sizePatience)
+	defer cancel()
 	size, _ := e.sizeOf(ctx, e.vm)
 	e.slots = cmp.Or(size.slots, maxLUN+1)
 	return nil

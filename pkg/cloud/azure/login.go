@@ -42,7 +42,7 @@ type login struct {
 	environment environment
 	identity    identity
 	refusal     error
-	refusedAt   time.Time
+	pausedUntil time.Time
 }
 
 // token returns a token that has not expired. The login goes on if the caller
@@ -80,12 +80,13 @@ func (l *login) renew(life context.Context) (string, error) {
 	} else if fresh.identity != l.identity {
 		l.identity, l.refusal = fresh.identity, nil
 	}
-	if l.refusal != nil && time.Since(l.refusedAt) < refusalPause {
+	if l.refusal != nil && time.Now().Before(l.pausedUntil) {
 		return "", l.refusal
 	}
 	token, err := l.acquire(ctx)
+	l.refusal, l.pausedUntil = err, time.Now().Add(armErrorIn(err).retryAfter)
 	if cloud.KindOf(err) == cloud.Unauthenticated {
-		l.refusal, l.refusedAt = err, time.Now()
+		l.pausedUntil = time.Now().Add(refusalPause)
 	}
 	if err != nil {
 		return "", err

@@ -178,7 +178,12 @@ var storageClassKeys = append(append(
 	key("writeAcceleratorEnabled", func(c *storageClass) *bool { return &c.accelerated }, params.Bool),
 	key("enableBursting", func(c *storageClass) *bool { return &c.bursting }, params.Bool),
 	key("enablePerformancePlus", func(c *storageClass) *bool { return &c.performancePlus }, params.Bool),
-	key("fsType", func(c *storageClass) *mkfs.Type { return &c.fsType }, mkfs.ParseType),
+	key("fsType", func(c *storageClass) *mkfs.Type { return &c.fsType }, func(text string) (mkfs.Type, error) {
+		if strings.EqualFold(text, "ntfs") {
+			return "", errors.New("ntfs is for Windows nodes, which Berth does not serve; use ext4 or xfs")
+		}
+		return params.OneOf(text, mkfs.Ext4, mkfs.Ext3, mkfs.Ext2, mkfs.XFS)
+	}),
 	key("mkfsOptions", func(c *storageClass) *string { return &c.mkfsOptions }, anyText),
 
 	checked("cachingMode", oneOf(cachingModes...)),

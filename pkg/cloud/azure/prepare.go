@@ -82,21 +82,14 @@ func (b *backend) PrepareAttach(ctx context.Context, request cloud.AttachRequest
 func factsIn(context cloud.VolumeContext) (facts attachFacts, complete bool) {
 	sku, skuErr := params.OneOf(cmp.Or(lookUp(context, "skuName"), lookUp(context, "storageAccountType"), string(standardSSD)), diskSKUs...)
 	size, sizeErr := strconv.ParseInt(lookUp(context, requestedSizeKey), 10, 64)
-	shares, sharesErr := strconv.ParseInt(cmp.Or(lookUp(context, "maxShares"), "1"), 10, 64)
+	sharesText, ambiguous := params.Lookup(context, "maxShares")
+	shares, sharesErr := strconv.ParseInt(cmp.Or(sharesText, "1"), 10, 64)
 	accelerated := strings.EqualFold(lookUp(context, "writeAcceleratorEnabled"), "true")
-	return attachFacts{sku, size, shares, accelerated, lookUp(context, "diskEncryptionSetID")}, cmp.Or(skuErr, sizeErr, sharesErr) == nil
+	return attachFacts{sku, size, shares, accelerated, lookUp(context, "diskEncryptionSetID")}, cmp.Or(skuErr, sizeErr, ambiguous, sharesErr) == nil
 }
 
-// lookUp ignores the letter case of keys. Of several spellings it takes the same one each time.
+// lookUp takes the first of two spellings that disagree, since a PV cannot be corrected.
 func lookUp(in map[string]string, key string) string {
-	var spelling string
-	for written := range in {
-		if strings.EqualFold(strings.TrimSpace(written), key) {
-			spelling = max(spelling, written)
-		}
-	}
-	if spelling == "" {
-		return ""
-	}
-	return strings.TrimSpace(in[spelling])
+	text, _ := params.Lookup(in, key)
+	return text
 }

@@ -8,9 +8,9 @@ import (
 	"time"
 
 	"github.com/Azure/azure-sdk-for-go/sdk/resourcemanager/compute/armcompute/v9"
+	"golang.org/x/sync/singleflight"
 
 	"github.com/berth-csi/berth/pkg/cloud"
-	"github.com/berth-csi/berth/pkg/internal/keylock"
 )
 
 const (
@@ -35,15 +35,15 @@ type vmSize struct {
 // catalog is the little that Berth keeps of a region's megabytes of SKUs. Its
 // keys are in lower case.
 type catalog struct {
-	fetched  time.Time
-	sizes    map[string]vmSize
-	diskSKUs map[string]bool
-	// refusal is why the catalog is empty.
-	refusal error
+	refetchAt time.Time
+	sizes     map[string]vmSize
+	diskSKUs  map[string]bool
+	// passingFailure is why the last fetch failed, unless it was refused.
+	passingFailure error
 }
 
 type catalogCache struct {
-	fetching keylock.Set[struct{}]
+	fetching singleflight.Group
 	latest   atomic.Pointer[catalog]
 }
 
@@ -54,37 +54,49 @@ func (b *backend) sizeOf(ctx context.Context, vm reading) (vmSize, error) {
 	return found.sizes[size], err
 }
 
+// catalogOf leaves the fetch running if the caller gives up, since it can take long.
 func (b *backend) catalogOf(ctx context.Context, where region, neededSize string) (catalog, error) {
 	cache := b.catalogs.get(where)
-	serves := func(c *catalog) bool {
-		return c != nil && (c.sizes[neededSize].slots > 0 || time.Since(c.fetched) < catalogRetry)
+	if latest := cache.latest.Load(); latest != nil && (latest.sizes[neededSize].slots > 0 || time.Now().Before(latest.refetchAt)) {
+		return *latest, latest.trouble(neededSize)
 	}
-	if latest := cache.latest.Load(); serves(latest) {
-		return *latest, nil
-	}
-	unlock, err := cache.fetching.Lock(ctx, struct{}{})
-	if err != nil {
+	fetched := cache.fetching.DoChan("", func() (any, error) {
+		cache.latest.Store(b.nextCatalog(where, value(cache.latest.Load())))
+		return nil, nil
+	})
+	select {
+	case <-fetched:
+		latest := cache.latest.Load()
+		return *latest, latest.trouble(neededSize)
+	case <-ctx.Done():
 		return catalog{}, cloud.Errorf(cloud.Unavailable, "the VM sizes of %s have not come yet; %s", where.location, willRetry)
 	}
-	defer unlock()
-	if latest := cache.latest.Load(); serves(latest) {
-		return *latest, nil
+}
+
+func (c *catalog) trouble(neededSize string) error {
+	if c.sizes[neededSize].slots > 0 {
+		return nil
 	}
-	fetched, err := b.fetchCatalog(ctx, where)
-	switch cloud.KindOf(err) {
-	case cloud.Unavailable, cloud.Unauthenticated:
-		return catalog{}, err
-	case cloud.Denied, cloud.NotFound, cloud.Precondition:
+	return c.passingFailure
+}
+
+// nextCatalog keeps what was known if the fetch fails.
+func (b *backend) nextCatalog(where region, known catalog) *catalog {
+	fetched, err := b.fetchCatalog(b.client.life, where)
+	next := catalog{sizes: known.sizes, diskSKUs: known.diskSKUs, refetchAt: time.Now().Add(catalogRetry)}
+	switch kind := cloud.KindOf(err); {
+	case err == nil:
+		next.sizes, next.diskSKUs = fetched.sizes, fetched.diskSKUs
+	case kind == cloud.Unavailable || kind == cloud.Unauthenticated:
+		next.passingFailure, next.refetchAt = err, time.Now().Add(armErrorIn(err).retryAfter)
+	default:
 		b.log.Warn("VM sizes are unknown, so each node is taken to have "+strconv.Itoa(assumedSlots)+" slots", "error", err)
-		fetched = value(cache.latest.Load())
-		fetched.fetched, fetched.refusal = time.Now(), err
 	}
-	cache.latest.Store(&fetched)
-	return fetched, nil
+	return &next
 }
 
 func (b *backend) fetchCatalog(ctx context.Context, where region) (catalog, error) {
-	found := catalog{fetched: time.Now(), sizes: map[string]vmSize{}, diskSKUs: map[string]bool{}}
+	found := catalog{sizes: map[string]vmSize{}, diskSKUs: map[string]bool{}}
 	if !regionPattern.MatchString(where.location) {
 		return found, nil
 	}
