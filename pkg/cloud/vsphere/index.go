@@ -90,6 +90,7 @@ func (b *backend) list(ctx context.Context, store *datastore) ([]disk, error) {
 			return methods.ListVStorageObject(ctx, s, &types.ListVStorageObject{This: s.diskManager(), Datastore: store.ref})
 		})
 		if err != nil {
+			store.vc.refreshAfter(ctx, err)
 			return nil, fmt.Errorf("cannot list the disks on datastore %s: %w", store.name, err)
 		}
 		listed := make(map[cloud.DiskID]bool, len(response.Returnval))

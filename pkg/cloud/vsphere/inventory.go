@@ -59,6 +59,17 @@ func (vc *vCenter) inventory(ctx context.Context, maxAge time.Duration) (*invent
 	})
 }
 
+// refreshAfter reads the tree again if a failure shows the last reading to be out
+// of date, so that the retry goes by a better one.
+func (vc *vCenter) refreshAfter(ctx context.Context, failure error) {
+	if !isFault[*types.ManagedObjectNotFound](failure) && !isFault[types.BaseInaccessibleDatastore](failure) {
+		return
+	}
+	if _, err := vc.inventory(ctx, fresh); err != nil {
+		vc.log.Debug("The inventory stays as it was", "error", err)
+	}
+}
+
 // readInventory makes the same few calls whatever the size of the tree.
 func readInventory(ctx context.Context, s *session) (*inventory, error) {
 	contents, err := retrieveAll(ctx, s,

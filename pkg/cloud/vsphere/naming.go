@@ -56,7 +56,10 @@ func (b *backend) ownName(d disk) (name string, ours bool) {
 
 // snapshotDescription is all that a snapshot can carry: "berth.v1 <name> <cluster>".
 func (b *backend) snapshotDescription(name string) string {
-	return strings.TrimSpace(snapshotMark + name + " " + string(b.cluster))
+	if b.cluster == "" {
+		return snapshotMark + name
+	}
+	return snapshotMark + name + " " + string(b.cluster)
 }
 
 const snapshotMark = "berth.v1 "

@@ -154,10 +154,8 @@ func (b *backend) freeSpace(ctx context.Context, stores []*datastore) (map[*data
 		contents, err := ask(ctx, vc, func(s *session) ([]types.ObjectContent, error) {
 			return retrieve(ctx, s, objects(slices.Collect(maps.Keys(own))...), properties(typeDatastore, "summary"))
 		})
-		if isFault[*types.ManagedObjectNotFound](err) {
-			_, _ = vc.inventory(ctx, fresh) // So that the retry leaves out the datastore that has gone.
-		}
 		if err != nil {
+			vc.refreshAfter(ctx, err)
 			return nil, fmt.Errorf("cannot read the free space of %s: %w", storeNames(stores), err)
 		}
 		for _, read := range decodeReadable[mo.Datastore](contents) {

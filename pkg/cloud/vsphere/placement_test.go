@@ -86,6 +86,17 @@ func TestNewNodeNarrowsTheChoiceAtOnce(t *testing.T) {
 	equal(t, "after", l.info(l.createIn(request("b"), placeOf(l.vms[0], l.vms[1], added)).must(t).Disk).Datastore, vcsim.SharedDatastore)
 }
 
+func TestDatastoreThatGoesDownStopsOnlyOneTry(t *testing.T) {
+	l := newLab(t)
+	l.addDatastore(vcsim.DatastoreSpec{Name: "other", Bytes: gib})
+	d := l.another(withoutRecords)
+	d.create("warms the caches")
+	check(t, l.vc.SetDatastoreState("other", vcsim.DatastoreState{Inaccessible: true}))
+	d.createIn(request("a")).fails(t, cloud.Uncertain, "other")
+	d.create("a")
+	equal(t, "disks", len(l.vc.Disks()), 2)
+}
+
 func TestFullDatastoreIsFinalAndLeavesNoRecord(t *testing.T) {
 	l := newLab(t)
 	l.addDatastore(vcsim.DatastoreSpec{Name: "small", Bytes: 10 * mib})

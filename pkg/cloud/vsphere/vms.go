@@ -91,10 +91,8 @@ func (vc *vCenter) search(ctx context.Context, id cloud.VMUUID) ([]match, error)
 			return convert(response.Returnval, func(vm moRef) match { return match{vc, vm, cloud.VMUUID(request.Uuid)} }), nil
 		})
 	})
-	if isFault[*types.ManagedObjectNotFound](err) {
-		_, _ = vc.inventory(ctx, fresh) // So that the retry leaves out the datacenter that has gone.
-	}
 	if err != nil {
+		vc.refreshAfter(ctx, err)
 		return nil, err
 	}
 	slices.SortFunc(matches, func(a, b match) int { return strings.Compare(a.vm.Value, b.vm.Value) })

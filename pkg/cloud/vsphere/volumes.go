@@ -28,12 +28,12 @@ func (b *backend) GetVolume(ctx context.Context, id cloud.VolumeID) (cloud.Volum
 	if err != nil {
 		return cloud.Volume{}, err
 	}
-	// The catalog's lag must not keep a detach from being confirmed.
 	if last, ok := b.index.get(d.id); ok && d.tags == nil {
 		d.tags = last.tags
 	}
-	if d, err = b.withTags(ctx, d); err != nil && !isAbsent(err) {
-		return cloud.Volume{}, err
+	// The tags come from a side service, which must not keep a detach from being confirmed.
+	if d, err = b.withTags(ctx, d); err != nil {
+		b.log.Debug("The volume's cluster is not known", "volume", id, "error", err)
 	}
 	volume := b.volumeOf(d, holders)
 	volume.ID = id
