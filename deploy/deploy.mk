@@ -22,7 +22,7 @@ manifests: ## Render deploy/manifests from the chart
 	tools/install.sh helm
 	$(GO) test ./deploy -count=1 -run TestManifestsAreCurrent -update
 
-e2e: ## Test on a real Kubernetes cluster (needs root)
+e2e: build ## Test on a real Kubernetes cluster (needs root)
 	tools/install.sh e2e
 	$(GO) test -tags e2e -ldflags='-s -w' ./tests/e2e -count=1 -v -timeout 25m -parallel 16 -run '$(RUN)' -cloud '$(CLOUD)'
 
