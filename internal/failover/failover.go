@@ -41,6 +41,8 @@ const (
 	workers = 16
 	// stepTimeout bounds one node's turn, and so the age of the evidence for a taint.
 	stepTimeout = 30 * time.Second
+	// cacheLag is how long a node that was just tainted may still look untainted.
+	cacheLag = 30 * time.Second
 	// readsPerSecond spares the cloud when a whole cluster turns not ready.
 	readsPerSecond = 5
 )
@@ -173,6 +175,8 @@ func (c *controller) watch(ctx context.Context, node *corev1.Node) time.Duration
 	case confirmed:
 		if err := c.taint(ctx, node, found); err != nil {
 			c.withhold(node, o, "capped or failed", fmt.Sprintf("%s, but %v", found.detail, err))
+		} else {
+			o.last, o.nextLook = finding{}, time.Now().Add(cacheLag)
 		}
 	case !found.dead():
 		c.withhold(node, o, string(found.state), found.detail)
