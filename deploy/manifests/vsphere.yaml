@@ -76,6 +76,7 @@ rules:
   # berth doctor, nodes, volumes and explain, when run in this pod.
   - {apiGroups: [storage.k8s.io], resources: [csidrivers], verbs: [get, list]}
   - {apiGroups: [apps], resources: [deployments, daemonsets], verbs: [list]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [snapshot-controller-leader], verbs: [get]}
 ---
 # Source: berth/templates/node-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
