@@ -38,9 +38,10 @@ const (
 
 var slotsOf = map[Size]int{Size4Slots: 4, Size16Slots: 16, Size32Slots: 32, Size64Slots: 64, SizeNVMe: 12, SizeNoPremium: 4}
 
-// VMSpec describes a VM. Only the name is required.
+// VMSpec describes a VM. Only the name is required, and not of a uniform instance.
 type VMSpec struct {
-	// Name is the VM's, or for a uniform instance its computer name.
+	// Name is the VM's, or for a uniform instance its computer name. That defaults
+	// to what Azure would give it, which the official driver depends on.
 	Name string
 	// ComputerName defaults to Name.
 	ComputerName string
@@ -84,8 +85,7 @@ type attachment struct {
 
 // AddVM adds a running VM.
 func (c *Cloud) AddVM(spec VMSpec) (sim.VM, error) {
-	spec.ComputerName, spec.Size = cmp.Or(spec.ComputerName, spec.Name), cmp.Or(spec.Size, Size16Slots)
-	spec.ResourceGroup = cmp.Or(spec.ResourceGroup, ResourceGroup)
+	spec.Size, spec.ResourceGroup = cmp.Or(spec.Size, Size16Slots), cmp.Or(spec.ResourceGroup, ResourceGroup)
 	c.AddResourceGroup(Subscription, spec.ResourceGroup)
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -94,10 +94,12 @@ func (c *Cloud) AddVM(spec VMSpec) (sim.VM, error) {
 	case Uniform:
 		vm.ScaleSet, vm.instance = cmp.Or(spec.ScaleSet, "pool"), strconv.Itoa(vm.serial)
 		vm.id = vm.scaleSetID() + "/virtualMachines/" + vm.instance
+		vm.Name = cmp.Or(spec.Name, fmt.Sprintf("%s%06s", vm.ScaleSet, strconv.FormatInt(int64(vm.serial), 36)))
 	case Flexible:
 		vm.ScaleSet = cmp.Or(spec.ScaleSet, "flex")
 	}
-	if !diskNamePattern.MatchString(spec.Name) || slotsOf[spec.Size] == 0 || c.vms[lower(vm.id)] != nil {
+	vm.ComputerName = cmp.Or(spec.ComputerName, vm.Name)
+	if !diskNamePattern.MatchString(vm.Name) || slotsOf[spec.Size] == 0 || c.vms[lower(vm.id)] != nil {
 		return sim.VM{}, fmt.Errorf("VM %q needs a valid name that is not in use, and a known size", spec.Name)
 	}
 	return c.boot(vm)

@@ -187,8 +187,7 @@ func (e *vmEdit) outcome(ctx context.Context, p plan, shown reading, agrees bool
 	scarce := e.machine.reads.strained() || e.client.in(e.vm.place.subscription).buckets.get(armReads).strained()
 	after := shown
 	after.disks = slices.DeleteFunc(slices.Clone(shown.disks), func(d listedDisk) bool { return p.detaches(d.id) })
-	reread := !agrees || p.repairs || !scarce
-	if reread {
+	if !agrees || p.repairs || !scarce {
 		var err error
 		if after, err = e.readVM(ctx, e.vm.ref()); isNotFound(err) {
 			return reading{}, err
@@ -197,7 +196,8 @@ func (e *vmEdit) outcome(ctx context.Context, p plan, shown reading, agrees bool
 		}
 	}
 	for i, d := range after.disks {
-		if p.attaches(d.id) && d.progress == progressUnknown && agrees {
+		// The instance view can lag behind the operation.
+		if p.attaches(d.id) && d.progress != progressFailed && agrees {
 			after.disks[i].progress = progressDone
 		}
 	}

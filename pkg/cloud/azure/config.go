@@ -133,7 +133,10 @@ func decodeConfig(text []byte) (configValues, error) {
 		var written json.Token
 		var value json.RawMessage
 		if written, err = decoder.Token(); err == nil {
-			err = cmp.Or(decoder.Decode(&value), values.set(fmt.Sprint(written), value))
+			err = decoder.Decode(&value)
+		}
+		if err == nil {
+			err = values.set(fmt.Sprint(written), value)
 		}
 	}
 	return values, err

@@ -81,6 +81,9 @@ func (b *backend) provide(ctx context.Context, o order) (managedDisk, error) {
 		if armErrorIn(err).Code == "ResourceGroupNotFound" {
 			return managedDisk{}, missingGroupError(o.id)
 		}
+		if err := b.fitToSource(ctx, &o); err != nil {
+			return managedDisk{}, err
+		}
 	case err != nil:
 		return managedDisk{}, err
 	case !b.madeFor(o.Name, o.id, tagsOf(disk.Tags)):
@@ -93,9 +96,6 @@ func (b *backend) provide(ctx context.Context, o order) (managedDisk, error) {
 		// Its create failed. The same PUT again repeats that, and can destroy no data.
 		b.unsure.Add(o.id.canonical(), struct{}{})
 		o.site, o.sizeGiB = site{regionName(value(disk.Location)), firstZone(disk.Zones)}, disk.facts().sizeGiB
-	}
-	if err := b.fitToSource(ctx, &o); err != nil {
-		return managedDisk{}, err
 	}
 	return b.putDisk(ctx, o)
 }

@@ -33,6 +33,10 @@ func (s diskSnapshot) copied() bool {
 	return s.succeeded() && p.CopyCompletionError == nil && (p.CompletionPercent == nil || *p.CompletionPercent >= 100)
 }
 
+func (s diskSnapshot) fromAnotherRegion() bool {
+	return value(value(s.properties().CreationData).CreateOption) == armcompute.DiskCreateOptionCopyStart
+}
+
 func (s diskSnapshot) ready() bool {
 	instant := value(value(s.properties().CreationData).InstantAccessDurationMinutes) > 0
 	return s.copied() || s.succeeded() && instant

@@ -148,3 +148,16 @@ func TestDeletingAnUnfinishedCopyTakesItsStagingSnapshotToo(t *testing.T) {
 		r.wantError(err, cloud.NotFound)
 	}
 }
+
+func TestFailedCopyIsSentAgainEvenIfItsSourceIsGone(t *testing.T) {
+	r := newRig(t, rigOptions{})
+	source, clone := r.disk("a"), order("b", 1, nil)
+	clone.FromVolume = source.ID
+	r.inject(sim.Fault{Kind: sim.FailInOperation, Times: 2})
+	_, err := r.CreateVolume(r.ctx, clone)
+	r.wantError(err, cloud.Uncertain)
+	_, err = r.CreateSnapshot(r.ctx, cloud.SnapshotRequest{Name: "s", Source: source.ID})
+	r.wantError(err, cloud.Uncertain)
+	r.must(r.DeleteVolume(r.ctx, source.ID))
+	r.wantEqual("trouble and readiness", []any{r.create(clone).Trouble, r.snapshot("s", source, nil).Ready}, []any{"", true})
+}

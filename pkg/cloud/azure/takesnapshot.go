@@ -65,18 +65,20 @@ func (o snapshotOrder) advance(ctx context.Context) (cloud.Snapshot, error) {
 	if err != nil {
 		return cloud.Snapshot{}, err
 	}
-	if exists && final.succeeded() {
+	switch {
+	case exists && final.succeeded():
 		return o.finish(ctx, final)
+	case exists && final.fromAnotherRegion():
+		return o.take(ctx, regionName(value(final.Location)), stagingID(o.id))
+	case exists:
+		return o.take(ctx, regionName(value(final.Location)), o.disk)
 	}
 	home, err := o.homeRegion(ctx)
 	if err != nil {
 		return cloud.Snapshot{}, err
 	}
 	if cmp.Or(o.class.location, home) == home {
-		if final, err = o.put(ctx, o.id, o.body(home, o.disk)); err != nil {
-			return cloud.Snapshot{}, err
-		}
-		return o.finish(ctx, final)
+		return o.take(ctx, home, o.disk)
 	}
 	staged, err := o.stage(ctx, home)
 	if err != nil {
@@ -85,7 +87,13 @@ func (o snapshotOrder) advance(ctx context.Context) (cloud.Snapshot, error) {
 	if !staged.copied() {
 		return staged.standIn(o.id), nil
 	}
-	if final, err = o.put(ctx, o.id, o.body(o.class.location, staged.id)); err != nil {
+	return o.take(ctx, o.class.location, staged.id)
+}
+
+// take sends the final snapshot's PUT, which also repeats one that failed.
+func (o snapshotOrder) take(ctx context.Context, location string, source resourceID) (cloud.Snapshot, error) {
+	final, err := o.put(ctx, o.id, o.body(location, source))
+	if err != nil {
 		return cloud.Snapshot{}, err
 	}
 	return o.finish(ctx, final)
@@ -147,7 +155,7 @@ func (o snapshotOrder) finish(ctx context.Context, final diskSnapshot) (cloud.Sn
 			o.id.name, scrub(value(failure.ErrorMessage)))
 	}
 	// The caller stops asking once it is told Ready, so the staged one goes first.
-	if final.ready() && value(value(final.properties().CreationData).CreateOption) == armcompute.DiskCreateOptionCopyStart {
+	if final.ready() && final.fromAnotherRegion() {
 		if err := o.deleteStaging(ctx, o.id); err != nil {
 			return cloud.Snapshot{}, err
 		}

@@ -98,8 +98,8 @@ func TestManyPlainNamesCostOneListing(t *testing.T) {
 	}
 	r.wantEqual("list calls: an empty page, VMs, sets, two pages of instances", r.sim.Calls().Counts().Of(sim.List), 5)
 
-	late := r.addVM(azuresim.VMSpec{Name: "late"})
-	ref, err := r.FindVM(r.ctx, "late")
+	late := r.addVM(azuresim.VMSpec{Kind: azuresim.Uniform})
+	ref, err := r.FindVM(r.ctx, "pool000009")
 	r.must(err)
 	r.wantEqual("a VM added after the listing", ref, refOf(late))
 }
