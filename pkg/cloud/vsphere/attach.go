@@ -122,7 +122,7 @@ func (m *machine) cannotAttach(id cloud.DiskID, err error) error {
 		// To the caller, NotFound would be about the VM.
 		err = cloud.Errorf(cloud.Precondition, "%w", err)
 	}
-	return cloud.Blame(id, fmt.Errorf("cannot attach disk %s to %s: %w", id, m, err))
+	return cloud.Blame(id, fmt.Errorf("disk %s on %s: %w", id, m, err))
 }
 
 // plan returns the steps of one reconfigure, or refuses what is known to fail.
@@ -138,7 +138,7 @@ func (m *machine) plan(ctx context.Context, attach []cloud.Attachment, detach []
 	}
 	slots := freeSlots(m.read.Config.Hardware.Device)
 	if len(attach) > len(slots) {
-		return nil, m.cannotAttach(attach[len(slots)].Disk, cloud.Errorf(cloud.Exhausted, "all its SCSI slots are taken; move a pod with volumes to another node"))
+		return nil, m.cannotAttach(attach[len(slots)].Disk, cloud.Errorf(cloud.Exhausted, "all the VM's SCSI slots are taken; move a pod with volumes to another node"))
 	}
 	disks, err := gather(attach, func(attachment cloud.Attachment) ([]disk, error) {
 		d, err := m.readAttachable(ctx, attachment)
@@ -197,7 +197,7 @@ func (m *machine) checkNotInSnapshot(ctx context.Context, removals []deviceChang
 			})
 		})
 		if len(holding) > 0 {
-			return cloud.Blame(step.disk, cloud.Errorf(cloud.Precondition, "cannot detach disk %s from %s: it is part of VM snapshot %s; delete the snapshot",
+			return cloud.Blame(step.disk, cloud.Errorf(cloud.Precondition, "disk %s on %s is part of VM snapshot %s; delete the snapshot",
 				step.disk, m, some(convert(holding, func(each mo.VirtualMachineSnapshot) string { return names[each.Self] }))))
 		}
 	}

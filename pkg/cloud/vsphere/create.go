@@ -34,15 +34,11 @@ type creation struct {
 
 func (b *backend) CreateVolume(ctx context.Context, request cloud.CreateRequest) (cloud.Volume, error) {
 	c, err := b.newCreation(request)
-	var volume cloud.Volume
-	if err == nil {
-		b.sweepIntents()
-		volume, err = exclusively(ctx, b, "volume "+c.name, c.run)
-	}
 	if err != nil {
-		return cloud.Volume{}, fmt.Errorf("cannot create volume %.128q: %w", request.Name, err)
+		return cloud.Volume{}, err
 	}
-	return volume, nil
+	b.sweepIntents()
+	return exclusively(ctx, b, "volume "+c.name, c.run)
 }
 
 func (b *backend) newCreation(request cloud.CreateRequest) (*creation, error) {

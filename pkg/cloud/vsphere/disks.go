@@ -280,7 +280,7 @@ func (b *backend) destroy(ctx context.Context, d disk) error {
 	if err != nil {
 		// An earlier try may have got there first.
 		if _, again := b.locate(ctx, d.id); cloud.KindOf(again) != cloud.NotFound {
-			return fmt.Errorf("cannot delete disk %s: %w", d.id, err)
+			return fmt.Errorf("disk %s on datastore %s: %w", d.id, d.store.name, err)
 		}
 	}
 	b.index.drop(d.id)

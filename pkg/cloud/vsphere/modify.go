@@ -3,7 +3,6 @@ package vsphere
 import (
 	"cmp"
 	"context"
-	"fmt"
 
 	"github.com/vmware/govmomi/vim25/methods"
 	"github.com/vmware/govmomi/vim25/types"
@@ -27,7 +26,7 @@ func (b *backend) ExpandVolume(ctx context.Context, id cloud.VolumeID, size clou
 		return err
 	})
 	if err != nil {
-		return 0, fmt.Errorf("cannot expand volume %.200s: %w", id, err)
+		return 0, err
 	}
 	return bytes, nil
 }
@@ -75,19 +74,15 @@ func (d disk) extend(ctx context.Context, bytes int64) error {
 
 func (b *backend) ModifyVolume(ctx context.Context, id cloud.VolumeID, mutable cloud.Parameters) error {
 	var wanted class
-	err := parse(mutableKeys, mutable, &wanted)
-	if err == nil {
-		err = b.withDisk(ctx, id, func(d disk) error {
-			if wanted.policy == "" {
-				return nil
-			}
-			return b.setPolicy(ctx, id, d, wanted.policy)
-		})
+	if err := parse(mutableKeys, mutable, &wanted); err != nil {
+		return err
 	}
-	if err != nil {
-		return fmt.Errorf("cannot modify volume %.200s: %w", id, err)
-	}
-	return nil
+	return b.withDisk(ctx, id, func(d disk) error {
+		if wanted.policy == "" {
+			return nil
+		}
+		return b.setPolicy(ctx, id, d, wanted.policy)
+	})
 }
 
 // setPolicy never moves a disk, so its datastore must satisfy the policy.

@@ -204,7 +204,7 @@ func (b *backend) Capacity(ctx context.Context, parameters cloud.Parameters, pla
 	if cloud.KindOf(err) == cloud.Exhausted {
 		return cloud.Capacity{}, nil
 	} else if err != nil {
-		return cloud.Capacity{}, fmt.Errorf("cannot tell the capacity: %w", err)
+		return cloud.Capacity{}, err
 	}
 	free, err := b.freeSpace(ctx, storesOf(sites))
 	var capacity cloud.Capacity

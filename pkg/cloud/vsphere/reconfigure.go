@@ -37,7 +37,7 @@ func (m *machine) send(ctx context.Context, steps []deviceChange) error {
 	} else if len(steps) == 1 && cloud.KindOf(err) == cloud.Precondition {
 		return m.blame(steps[0], err)
 	}
-	return fmt.Errorf("cannot change the disks of %s: %w", m, onlyFullIsExhausted(err))
+	return fmt.Errorf("%s: %w", m, onlyFullIsExhausted(err))
 }
 
 // onlyFullIsExhausted keeps Exhausted for a VM without a free slot, which is what Kubernetes takes it for.
@@ -116,5 +116,5 @@ func (m *machine) blame(step deviceChange, err error) error {
 	if names := m.snapshotNames(); len(names) > 0 && cloud.KindOf(err) == cloud.Precondition {
 		err = fmt.Errorf("%w; VM snapshot %s may hold it", err, some(slices.Sorted(maps.Values(names))))
 	}
-	return cloud.Blame(step.disk, fmt.Errorf("cannot detach disk %s from %s: %w", step.disk, m, err))
+	return cloud.Blame(step.disk, fmt.Errorf("disk %s on %s: %w", step.disk, m, err))
 }

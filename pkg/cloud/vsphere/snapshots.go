@@ -68,26 +68,21 @@ func snapshotNames(d disk, all []snapshot) string {
 }
 
 func (b *backend) CreateSnapshot(ctx context.Context, request cloud.SnapshotRequest) (cloud.Snapshot, error) {
-	var taken cloud.Snapshot
-	err := checkSnapshotParameters(request.Parameters)
-	if err == nil {
-		b.sweepIntents()
-		name := diskName(request.Name)
-		taken, err = exclusively(ctx, b, "snapshot "+name, func(ctx context.Context) (result cloud.Snapshot, err error) {
-			err = b.withDisk(ctx, request.Source, func(d disk) (err error) {
-				if d, err = b.adopt(ctx, request.Source, d); err == nil {
-					result, err = b.findOrTakeSnapshot(ctx, d, name)
-				}
-				return err
-			})
-			return result, err
+	if err := checkSnapshotParameters(request.Parameters); err != nil {
+		return cloud.Snapshot{}, err
+	}
+	b.sweepIntents()
+	name := diskName(request.Name)
+	return exclusively(ctx, b, "snapshot "+name, func(ctx context.Context) (taken cloud.Snapshot, err error) {
+		err = b.withDisk(ctx, request.Source, func(d disk) (err error) {
+			if d, err = b.adopt(ctx, request.Source, d); err == nil {
+				taken, err = b.findOrTakeSnapshot(ctx, d, name)
+			}
+			return err
 		})
-	}
-	if err != nil {
-		return cloud.Snapshot{}, fmt.Errorf("cannot take snapshot %.128q of volume %.200s: %w", request.Name, request.Source, err)
-	}
-	taken.Source = request.Source
-	return taken, nil
+		taken.Source = request.Source
+		return taken, err
+	})
 }
 
 func (b *backend) findOrTakeSnapshot(ctx context.Context, d disk, name string) (cloud.Snapshot, error) {
@@ -183,7 +178,7 @@ func (d disk) deleteSnapshot(ctx context.Context, doomed snapshot) error {
 	if left, again := d.snapshots(ctx); again == nil && !slices.ContainsFunc(left, func(each snapshot) bool { return *each.Id == *doomed.Id }) {
 		return nil
 	}
-	return fmt.Errorf("cannot delete snapshot %s: %w", snapshotID(d, doomed), err)
+	return fmt.Errorf("snapshot %s: %w", snapshotID(d, doomed), err)
 }
 
 func (b *backend) DeleteSnapshot(ctx context.Context, id cloud.SnapshotID) error {
@@ -274,7 +269,7 @@ func (b *backend) listOwnSnapshots(ctx context.Context) ([]cloud.Snapshot, error
 	}
 	disks, err := b.listAll(ctx, nil)
 	if err != nil {
-		return nil, fmt.Errorf("cannot list snapshots: %w", err)
+		return nil, err
 	}
 	found, err := gather(filter(disks, func(d disk) bool {
 		_, ours := b.ownName(d)

@@ -43,7 +43,7 @@ func (b *backend) GetVolume(ctx context.Context, id cloud.VolumeID) (cloud.Volum
 func (b *backend) ListVolumes(ctx context.Context, known []cloud.VolumeID) ([]cloud.Volume, error) {
 	disks, spelled, err := b.listWanted(ctx, known)
 	if err != nil {
-		return nil, fmt.Errorf("cannot list volumes: %w", err)
+		return nil, err
 	}
 	byStore := map[*datastore][]disk{}
 	for _, d := range disks {
@@ -68,7 +68,7 @@ func (b *backend) ListVolumes(ctx context.Context, known []cloud.VolumeID) ([]cl
 		return volumes, err
 	})
 	if err != nil {
-		return nil, fmt.Errorf("cannot list volumes: %w", err)
+		return nil, err
 	}
 	// A disk that is moving can be on two datastores.
 	once := map[cloud.DiskID]cloud.Volume{}
@@ -147,7 +147,7 @@ func (b *backend) DeleteVolume(ctx context.Context, id cloud.VolumeID) error {
 			}
 		}
 		if err != nil {
-			return fmt.Errorf("cannot delete volume %s: %w", id, err)
+			return err
 		}
 		// The intent goes first: once the disk has gone, nothing tells its name.
 		if err := b.intents.drop(ctx, CreateRecord, finalName(d.name)); err != nil {
