@@ -254,7 +254,11 @@ func (c *creation) send(ctx context.Context, target *datastore, source *source, 
 		return nil, nil
 	}
 	d, err := c.ensureTags(ctx, diskFrom(target, object.Config))
-	return []disk{d}, err
+	if err != nil {
+		// The disk exists, whatever went wrong. The survey reads its tags anew.
+		return nil, cloud.Errorf(cloud.Uncertain, "%w", err)
+	}
+	return []disk{d}, nil
 }
 
 // ensureTags tags a new disk on a vCenter that has dropped the metadata of the spec.

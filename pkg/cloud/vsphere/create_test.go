@@ -175,6 +175,15 @@ func TestCreateUnderFaultsEndsWithOneDisk(t *testing.T) {
 	}
 }
 
+func TestFailedCheckOfANewDisksTagsDoesNotLoseTheDisk(t *testing.T) {
+	l := newLab(t)
+	l.vc.Faults().Inject(sim.Fault{Kind: sim.ServerError, Operation: sim.ReadDisk, Times: 1})
+	l.vc.Faults().Inject(sim.Fault{Kind: sim.Refuse, Operation: sim.UpdateDisk})
+	l.create("pvc-1")
+	equal(t, "refused writes of the tags", l.vc.Faults().Struck(sim.Refuse), 1)
+	equal(t, "disks", len(l.vc.Disks()), 1)
+}
+
 func TestErrorIsNotFinalWhileADiskMayExist(t *testing.T) {
 	l := newLab(t)
 	l.create("pvc-1")

@@ -159,6 +159,14 @@ func TestZonesComeFromTagsAndBindTheDisk(t *testing.T) {
 	sameItems(t, "reach of the preferred datastore", zonesOf(l.another().createIn(request("f"), first, second).must(t)), "zone-1", "zone-2")
 }
 
+func TestRetryKeepsItsDiskThoughANewNodeCannotReachIt(t *testing.T) {
+	l := newLabWith(t, sim.Options{VMs: 3, Zones: 1}, vcsim.Settings{})
+	l.addDatastore(vcsim.DatastoreSpec{Name: "two hosts", Hosts: []string{l.vc.ESXHost(l.vms[0].ID), l.vc.ESXHost(l.vms[1].ID)}})
+	wanted := request("a", "datastore", "two hosts")
+	first := l.createIn(wanted, placeOf(l.vms[:2]...)).must(t)
+	equal(t, "volume", l.createIn(wanted, placeOf(l.vms...)).must(t).ID, first.ID)
+}
+
 func TestMissingZoneTagIsNamedAndSeenOnceAttached(t *testing.T) {
 	l := newLab(t)
 	d := l.another(l.withConfig(l.vc.ConfigSection() + "[Labels]\nzone = z\nregion = r\n"))

@@ -170,16 +170,22 @@ func (b *backend) reach(ctx context.Context, store *datastore, placements []clou
 	if len(placements) == 0 {
 		return b.placesMounting(ctx, store)
 	}
-	var reach []cloud.Topology
+	var reach, partly []cloud.Topology
 	var downErr error
 	for _, placement := range placements {
 		hosts, err := b.hostsOf(ctx, placement, recent)
 		if cloud.KindOf(err) != cloud.Exhausted {
 			downErr = cmp.Or(downErr, err)
 		}
-		if err == nil && hosts.mounting(store) == len(hosts) {
+		if mounting := hosts.mounting(store); err == nil && mounting == len(hosts) {
 			reach = appendPlace(reach, placement.Topology)
+		} else if mounting > 0 {
+			partly = appendPlace(partly, placement.Topology)
 		}
+	}
+	// A node that has come since the disk was made must not cost the claim its disk.
+	if len(reach) == 0 {
+		reach = partly
 	}
 	if len(reach) == 0 {
 		return nil, cmp.Or(downErr, cloud.Errorf(cloud.AlreadyExists,
