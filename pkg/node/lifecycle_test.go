@@ -20,7 +20,7 @@ import (
 )
 
 func TestDataSurvivesAMoveAndEveryCallCanBeRepeated(t *testing.T) {
-	for fsType, kind := range map[string]guest.Kind{"": guest.AzureSCSI, "ext3": guest.VSphere, "xfs": guest.AzureNVMe, "raw": guest.AzureSCSI} {
+	for fsType, kind := range map[string]guest.Kind{"": guest.AzureSCSI, "ext2": guest.VSphere, "ext3": guest.VSphere, "xfs": guest.AzureNVMe, "raw": guest.AzureSCSI} {
 		t.Run(fsType, func(t *testing.T) {
 			t.Parallel()
 			v := newRig(t, kind, 20*time.Millisecond).volume("a", fsType)
@@ -36,7 +36,7 @@ func TestDataSurvivesAMoveAndEveryCallCanBeRepeated(t *testing.T) {
 				}
 				v.holds(data, "kept")
 				mounts := v.mountsAt(v.target("pod"))
-				if want := map[string]string{"": "ext4", "ext3": "ext3", "xfs": "xfs"}[fsType]; len(mounts) != 1 || want != "" && mounts[0].FSType != want {
+				if want := map[string]string{"": "ext4", "ext2": "ext2", "ext3": "ext3", "xfs": "xfs"}[fsType]; len(mounts) != 1 || want != "" && mounts[0].FSType != want {
 					t.Fatalf("mounted as %+v", mounts)
 				}
 				v.must(errors.Join(v.unpublish("pod"), v.unpublish("pod"), v.unstage(), v.unstage()))
