@@ -12,7 +12,7 @@ import (
 )
 
 // Backend is one cloud. Further abilities are optional interfaces:
-// Snapshotter, Expander, Modifier, CapacityReporter and Diagnoser.
+// Snapshotter, Expander, Modifier, CapacityReporter, Diagnoser and Surveyor.
 //
 // A constructor reads its config but makes no call to the cloud, so that a
 // standby controller never logs in.

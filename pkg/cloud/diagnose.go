@@ -17,3 +17,10 @@ type Diagnoser interface {
 type Finding struct {
 	Object, Problem, Fix string
 }
+
+// Surveyor is a back end that can read many VMs in a few calls.
+type Surveyor interface {
+	// SurveyVMs returns those of the VMs that it could read in bulk, and leaves the
+	// rest to GetVM. Lists lag, so the result is fit for a report and proves nothing.
+	SurveyVMs(ctx context.Context, vms []VMRef) map[VMRef]VM
+}

@@ -71,12 +71,22 @@ func (c *Cloud) machineItems(r *request, vms []*machine) (items []item) {
 }
 
 // listVMs knows the one filter that the real call does: 'virtualMachineScaleSet/id' eq 'ID'.
+// With statusOnly, a subscription's list has the instance views and nothing of the models.
 func (c *Cloud) listVMs(r *request) reply {
 	filter := lower(r.URL.Query().Get("$filter"))
 	vms := slices.DeleteFunc(slices.Collect(maps.Values(c.vms)), func(vm *machine) bool {
 		return vm.Kind == Uniform || !r.covers(vm.id) || filter != "" && (vm.Kind != Flexible || !strings.Contains(filter, lower(vm.scaleSetID())+"'"))
 	})
-	return c.page(r, c.machineItems(r, vms))
+	items := c.machineItems(r, vms)
+	if r.group == "" && r.URL.Query().Get("statusOnly") == "true" {
+		items = nil
+		for _, vm := range slices.DeleteFunc(vms, func(vm *machine) bool { return vm.hidden }) {
+			items = append(items, item{vm.serial, func() object {
+				return object{"id": shoutGroup(vm.id), "name": vm.Name, "properties": object{"instanceView": c.instanceView(r, vm)}}
+			}})
+		}
+	}
+	return c.page(r, items)
 }
 
 func (c *Cloud) instancesOf(setID string) []*machine {

@@ -54,6 +54,7 @@ var _ interface {
 	cloud.Expander
 	cloud.Modifier
 	cloud.Diagnoser
+	cloud.Surveyor
 } = (*backend)(nil)
 
 // New reads the config and returns the back end. It makes no call to Azure.

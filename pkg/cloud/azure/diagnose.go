@@ -119,7 +119,7 @@ func (b *backend) DiagnoseAccess(ctx context.Context, vms []cloud.VMRef) []cloud
 		findings = append(findings, findingOf("subscription "+home.subscription, err))
 	}
 	lackingOn := map[string][]string{}
-	for _, result := range eachVM(vms, func(ref cloud.VMRef) ([]string, error) { return b.missingOnVM(ctx, ref) }) {
+	for _, result := range eachVM(b.withoutInheritedRights(ctx, vms), func(ref cloud.VMRef) ([]string, error) { return b.missingOnVM(ctx, ref) }) {
 		if result.err != nil {
 			findings = append(findings, findingOf("VM "+result.name, result.err))
 		}
@@ -133,6 +133,23 @@ func (b *backend) DiagnoseAccess(ctx context.Context, vms []cloud.VMRef) []cloud
 	return findings
 }
 
+// withoutInheritedRights drops the VMs whose resource group gives all that
+// they need. That spares a large cluster a call for each.
+func (b *backend) withoutInheritedRights(ctx context.Context, vms []cloud.VMRef) []cloud.VMRef {
+	if len(vms) < worthAList {
+		return vms
+	}
+	inherited := map[string]grants{}
+	return slices.DeleteFunc(slices.Clone(vms), func(ref cloud.VMRef) bool {
+		place, ok := parseVMPlace(ref.ID)
+		scope := place.resourceGroup.String()
+		if _, asked := inherited[scope]; ok && !asked {
+			inherited[scope], _ = b.grantsOn(ctx, place.subscription, scope) // Each VM is then asked about.
+		}
+		return len(inherited[scope].missingOn(place)) == 0
+	})
+}
+
 func (b *backend) missingOnVM(ctx context.Context, ref cloud.VMRef) (missing []string, err error) {
 	place, err := placeOf(ref)
 	if err != nil {
@@ -142,14 +159,18 @@ func (b *backend) missingOnVM(ctx context.Context, ref cloud.VMRef) (missing []s
 	if err != nil {
 		return nil, err
 	}
+	return granted.missingOn(place), nil
+}
+
+func (g grants) missingOn(place vmPlace) (missing []string) {
 	read, action, update := vmActionsOf(place)
-	if !granted.allow(read) {
+	if !g.allow(read) {
 		missing = append(missing, read)
 	}
-	if !granted.allow(action) && !granted.allow(update) {
+	if !g.allow(action) && !g.allow(update) {
 		missing = append(missing, action)
 	}
-	return missing, nil
+	return missing
 }
 
 type vmResult[Value any] struct {
@@ -217,11 +238,13 @@ func (b *backend) diagnoseReach(ctx context.Context, class storageClass, vms []c
 	if !premium && class.location == "" {
 		return nil
 	}
-	affected := map[cloud.Finding][]string{}
-	for _, result := range eachVM(vms, func(ref cloud.VMRef) (cloud.Finding, error) {
-		vm, err := b.readVM(ctx, ref)
-		if err != nil {
-			return cloud.Finding{}, err
+	affected, surveyed := map[cloud.Finding][]string{}, b.survey(ctx, vms)
+	for _, result := range eachVM(vms, func(ref cloud.VMRef) (_ cloud.Finding, err error) {
+		vm, listed := surveyed[ref]
+		if !listed {
+			if vm, err = b.readVM(ctx, ref); err != nil {
+				return cloud.Finding{}, err
+			}
 		}
 		if class.location != "" && class.location != vm.location {
 			return cloud.Finding{Problem: fmt.Sprintf("a VM in %s cannot attach the class's disks in %s", vm.location, class.location), Fix: "remove or correct location"}, nil

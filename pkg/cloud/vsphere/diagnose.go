@@ -143,17 +143,20 @@ func (b *backend) DiagnoseClass(ctx context.Context, parameters cloud.Parameters
 
 // placementsOf groups VMs by place. One whose place is not known is a finding about its node, not about a class.
 func (b *backend) placementsOf(ctx context.Context, vms []cloud.VMRef) []cloud.Placement {
-	var placements []cloud.Placement
-	for _, ref := range vms {
+	each, _ := gather(vms, func(ref cloud.VMRef) ([]cloud.Placement, error) {
 		place, err := b.Topology(ctx, ref)
 		if err != nil {
-			continue
+			return nil, err
 		}
-		at := slices.IndexFunc(placements, func(placement cloud.Placement) bool { return maps.Equal(placement.Topology, place) })
+		return []cloud.Placement{{Topology: place, Nodes: []cloud.NodeID{cloud.NodeID(ref.UUID)}}}, nil
+	})
+	var placements []cloud.Placement
+	for _, one := range each {
+		at := slices.IndexFunc(placements, func(placement cloud.Placement) bool { return maps.Equal(placement.Topology, one.Topology) })
 		if at < 0 {
-			at, placements = len(placements), append(placements, cloud.Placement{Topology: place})
+			at, placements = len(placements), append(placements, cloud.Placement{Topology: one.Topology})
 		}
-		placements[at].Nodes = append(placements[at].Nodes, cloud.NodeID(ref.UUID))
+		placements[at].Nodes = append(placements[at].Nodes, one.Nodes...)
 	}
 	return placements
 }
