@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"strings"
@@ -11,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 	"k8s.io/cli-runtime/pkg/genericclioptions"
 	"k8s.io/client-go/kubernetes"
+	"k8s.io/klog/v2"
 
 	"github.com/berth-csi/berth/internal/doctor"
 	"github.com/berth-csi/berth/internal/kube"
@@ -114,6 +116,8 @@ func (f *operatorFlags) bind(command *cobra.Command, examine func(context.Contex
 	f.registerCompletions(command)
 
 	command.RunE = func(command *cobra.Command, _ []string) error {
+		// The report says what failed, and the libraries' own log is not made safe for a terminal.
+		klog.SetSlogLogger(slog.New(slog.DiscardHandler))
 		options, err := f.complete()
 		if err != nil {
 			return err

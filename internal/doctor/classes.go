@@ -56,7 +56,7 @@ func (e *exam) classFindings(ctx context.Context, written *storagev1.StorageClas
 			fix("add a node there, or compare the keys and values with kubectl get nodes --show-labels").noteIf(true)}
 	}
 	refs := refsOf(filter(machines, func(m *machine) bool { return allowed.admits(m.node) }))
-	findings := fromCloud(CheckClass, "", e.diagnose(ctx, func(ctx context.Context, d cloud.Diagnoser) []cloud.Finding {
+	findings := fromCloud(CheckClass, e.diagnose(ctx, func(ctx context.Context, d cloud.Diagnoser) []cloud.Finding {
 		return d.DiagnoseClass(ctx, parameters, refs)
 	}))
 	for i := range findings {

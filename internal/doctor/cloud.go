@@ -6,12 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
-	corev1 "k8s.io/api/core/v1"
 
-	"github.com/berth-csi/berth/internal/nodefacts"
 	"github.com/berth-csi/berth/pkg/cloud"
 )
 
@@ -38,22 +37,32 @@ type cloudReader struct {
 	backend cloud.Backend
 	onLoss  func(error)
 
-	solo    sync.Mutex
-	mu      sync.Mutex
-	answers int
-	lost    bool
+	// heard is true once any round trip has succeeded.
+	heard atomic.Bool
+
+	solo sync.Mutex
+	mu   sync.Mutex
+	// asked counts the questions that have ended, and silent those that got no answer.
+	asked, silent  int
+	answered, lost bool
 }
 
-func (c *cloudReader) state() (answers int, usable bool) {
+func (c *cloudReader) observe(call cloud.Call) {
+	if !call.Failed {
+		c.heard.Store(true)
+	}
+}
+
+func (c *cloudReader) state() (asked int, usable bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.answers, c.backend != nil && !c.lost
+	return c.asked, c.backend != nil && !c.lost
 }
 
 func ask[Answer any](ctx context.Context, c *cloudReader, timeout time.Duration, question func(context.Context) (Answer, error)) (answer Answer, err error) {
 	c.solo.Lock()
-	answers, usable := c.state()
-	if answers < soloCalls {
+	asked, usable := c.state()
+	if asked < soloCalls {
 		defer c.solo.Unlock()
 	} else {
 		c.solo.Unlock()
@@ -61,24 +70,31 @@ func ask[Answer any](ctx context.Context, c *cloudReader, timeout time.Duration,
 	if !usable {
 		return answer, errNoCloud
 	}
-	if answers == 0 && timeout == readTimeout {
-		timeout = firstTimeout
-	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
+	defer time.AfterFunc(firstTimeout, func() {
+		if !c.heard.Load() {
+			cancel()
+		}
+	}).Stop()
 	if answer, err = question(ctx); err != nil && ctx.Err() != nil {
-		err = cloud.Errorf(cloud.Unavailable, "the cloud gave no answer in %s: %w", timeout, err)
+		err = cloud.Errorf(cloud.Unavailable, "the cloud did not answer in time: %w", err)
 	}
 	return answer, c.record(err)
 }
 
+// record tells a cloud that is out of reach from one object that cannot be read.
 func (c *cloudReader) record(err error) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	_, untrusted := errors.AsType[*tls.CertificateVerificationError](err)
-	unreachable := c.answers == 0 && (untrusted || cloud.KindOf(err) == cloud.Unavailable)
+	c.asked++
+	c.answered = c.answered || err == nil
+	unreachable := false
+	if _, untrusted := errors.AsType[*tls.CertificateVerificationError](err); untrusted || cloud.KindOf(err) == cloud.Unavailable {
+		c.silent++
+		unreachable = !c.answered && (!c.heard.Load() || c.silent >= soloCalls)
+	}
 	if !unreachable && cloud.KindOf(err) != cloud.Unauthenticated {
-		c.answers++
 		return err
 	}
 	if !c.lost {
@@ -113,55 +129,23 @@ func (e *exam) resolve(ctx context.Context, id cloud.VolumeID) (cloud.DiskID, er
 	return ask(ctx, e.cloud, readTimeout, func(ctx context.Context) (cloud.DiskID, error) { return e.cloud.backend.ResolveDisk(ctx, id) })
 }
 
+func (e *exam) listDisks(ctx context.Context, known []cloud.VolumeID) ([]cloud.Volume, error) {
+	return ask(ctx, e.cloud, listTimeout, func(ctx context.Context) ([]cloud.Volume, error) { return e.cloud.backend.ListVolumes(ctx, known) })
+}
+
 func (e *exam) readVM(ctx context.Context, ref cloud.VMRef) (cloud.VM, error) {
 	return ask(ctx, e.cloud, readTimeout, func(ctx context.Context) (cloud.VM, error) { return e.cloud.backend.GetVM(ctx, ref) })
 }
 
-// machine is a Node and its VM.
-type machine struct {
-	node *corev1.Node
-	// id is the one in CSINode if the node is registered, or else a guess.
-	id         cloud.NodeID
-	registered bool
-	// vm is valid if err is nil.
-	vm  cloud.VM
-	err error
-}
-
-// readMachines reads the VM of each node.
-func (e *exam) readMachines(ctx context.Context, nodes []*corev1.Node) []*machine {
-	return e.lookUp(ctx, nodes, func(ctx context.Context, ref cloud.VMRef) (cloud.VM, error) { return e.cloud.backend.GetVM(ctx, ref) })
-}
-
-// locateMachines is cheaper than readMachines, and fills in only each VM's Ref.
-func (e *exam) locateMachines(ctx context.Context, nodes []*corev1.Node) []*machine {
-	return e.lookUp(ctx, nodes, func(_ context.Context, ref cloud.VMRef) (cloud.VM, error) { return cloud.VM{Ref: ref}, nil })
-}
-
-func (e *exam) lookUp(ctx context.Context, nodes []*corev1.Node, read func(context.Context, cloud.VMRef) (cloud.VM, error)) []*machine {
-	byID := func(id cloud.NodeID) (cloud.VM, error) {
-		return ask(ctx, e.cloud, readTimeout, func(ctx context.Context) (cloud.VM, error) {
-			ref, err := e.cloud.backend.FindVM(ctx, id)
-			if err != nil {
-				return cloud.VM{}, err
-			}
-			return read(ctx, ref)
-		})
+// tryLogin goes before the questions whose answers cannot show that there is no login.
+func (e *exam) tryLogin(ctx context.Context) {
+	switch asked, _ := e.cloud.state(); {
+	case asked > 0:
+	case len(e.cluster.nodes) > 0:
+		e.readMachines(ctx, e.cluster.nodes[:min(soloCalls, len(e.cluster.nodes))])
+	default:
+		_, _ = e.listDisks(ctx, nil) // A lost cloud is reported as it is lost.
 	}
-	return inParallel(nodes, func(node *corev1.Node) *machine {
-		entry, registered := e.cluster.registrations[node.Name]
-		m := &machine{node: node, id: cloud.NodeID(entry.NodeID), registered: registered}
-		if !registered {
-			m.id = e.platform.guessNodeID(node)
-		}
-		m.vm, m.err = byID(m.id)
-		// A plugin that has gone has left its ID behind.
-		if facts, ok := nodefacts.Read(node.Annotations, e.driver); ok && !registered && cloud.KindOf(m.err) == cloud.NotFound {
-			m.id = facts.NodeID
-			m.vm, m.err = byID(m.id)
-		}
-		return m
-	})
 }
 
 func inParallel[In, Out any](inputs []In, work func(In) Out) []Out {
@@ -179,7 +163,7 @@ func inParallel[In, Out any](inputs []In, work func(In) Out) []Out {
 }
 
 func (e *exam) diagnoseAccess(ctx context.Context, machines []*machine) []Finding {
-	return fromCloud(CheckCloudAccess, "", e.diagnose(ctx, func(ctx context.Context, d cloud.Diagnoser) []cloud.Finding {
+	return fromCloud(CheckCloudAccess, e.diagnose(ctx, func(ctx context.Context, d cloud.Diagnoser) []cloud.Finding {
 		return d.DiagnoseAccess(ctx, refsOf(machines))
 	}))
 }
@@ -189,17 +173,8 @@ func (e *exam) diagnose(ctx context.Context, question func(context.Context, clou
 	if !able {
 		return nil
 	}
+	e.tryLogin(ctx)
 	// The only error is errNoCloud.
 	findings, _ := ask(ctx, e.cloud, listTimeout, func(ctx context.Context) ([]cloud.Finding, error) { return question(ctx, diagnoser), nil })
 	return findings
-}
-
-// refsOf returns the VMs that were found and that Berth would attach disks to.
-func refsOf(machines []*machine) (refs []cloud.VMRef) {
-	for _, m := range machines {
-		if m.err == nil && !isWindows(m.node) {
-			refs = append(refs, m.vm.Ref)
-		}
-	}
-	return refs
 }

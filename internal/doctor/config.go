@@ -58,6 +58,7 @@ func (e *exam) connect(ctx context.Context, client kubernetes.Interface) (discon
 func (e *exam) open(ctx context.Context, client kubernetes.Interface, copies *fileCopies) (_ cloud.Backend, err error) {
 	connection := Connection{Cloud: e.platform.name, API: e.options.API, Namespace: cmp.Or(e.options.PodNamespace, metav1.NamespaceDefault)}
 	connection.Secrets, connection.Cluster, connection.Logger = kube.Secrets(client), e.options.ClusterID, slog.New(slog.DiscardHandler)
+	connection.Observe = e.cloud.observe
 	if e.install != nil {
 		connection.Namespace, connection.Cluster = e.install.Namespace, cmp.Or(connection.Cluster, e.install.clusterID)
 	}

@@ -66,6 +66,7 @@ func (t *trail) attachmentState() verdict {
 	}
 	v := waits("not yet attached to %s", t.node.Name)
 	if status.AttachError != nil {
+		v.detail += ": " + status.AttachError.Message
 		return v.because(problem(CheckAttachment, object, "%s", status.AttachError.Message).fix(followMessage))
 	} else if t.cluster.isOverdue(t.attachment.CreationTimestamp) {
 		return v.because(problem(CheckAttachment, object, "it has waited for %s, with no error", age(&t.attachment.CreationTimestamp.Time)).

@@ -154,9 +154,6 @@ func (t *trail) unprovisioned(ctx context.Context) verdict {
 			return breaks(findings...)
 		}
 	}
-	if len(targets) == 0 && len(t.cluster.nodes) > 0 {
-		t.machineOf(ctx, t.cluster.nodes[0]) // Tries the login.
-	}
 	if findings := t.controllerTrouble(ctx, targets...); len(findings) > 0 {
 		return breaks(findings...)
 	}

@@ -56,8 +56,8 @@ func (e *exam) zoneOf(node *corev1.Node) string {
 // nodeFindings is all that keeps volumes from a node.
 func (e *exam) nodeFindings(m *machine) []Finding {
 	if isWindows(m.node) {
-		// Until volumes are there, the node loses nothing.
-		return []Finding{windowsFinding(m.node).noteIf(len(e.cluster.attachmentsOn[m.node.Name]) == 0)}
+		// A node that no driver of this name serves has nothing to lose.
+		return []Finding{windowsFinding(m.node).noteIf(!m.registered && len(e.cluster.attachmentsOn[m.node.Name]) == 0)}
 	}
 	findings := e.vmFindings(m)
 	if e.install != nil {
@@ -86,9 +86,10 @@ func (e *exam) vmFindings(m *machine) []Finding {
 	case errors.Is(m.err, errNoCloud):
 		return nil
 	case cloud.KindOf(m.err) == cloud.NotFound:
-		return []Finding{problem(CheckNoVM, object, "no VM has its ID %q: %v", m.id, m.err).
-			fix("if the VM exists, let the account see it and check that the cloud config covers where it is; if it is gone, delete the Node; " +
-				"if the machine is no VM of this cloud, keep pods that need disks off it")}
+		cause, _ := split(m.err)
+		return []Finding{problem(CheckNoVM, object, "it has no VM (node ID %q): %s", m.id, cause).
+			fix("if the VM exists, let the account see it and check that the cloud config covers where it is; if it was rebuilt, restart the node plugin; " +
+				"if it is gone, delete the Node; if the machine is no VM of this cloud, keep pods that need disks off it")}
 	case m.err != nil:
 		return []Finding{fromError(CheckVM, object, m.err, "try again, and check the account's rights on its VM")}
 	case m.vm.Unfit != nil:

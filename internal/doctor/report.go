@@ -3,6 +3,7 @@ package doctor
 import (
 	"cmp"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -209,19 +210,30 @@ func (f Finding) noteIf(harmless bool) Finding {
 	return f
 }
 
-// fromError splits one of Berth's errors, which end in "; " and the next step.
-func fromError(check Check, object string, err error, otherwise string) Finding {
-	cause, fix := err.Error(), otherwise
+// serversRetry is the next step of a server, which is none for the reader of a report.
+var serversRetry = regexp.MustCompile(`will be (re)?tried`)
+
+// split parts one of Berth's errors, which end in "; " and the next step.
+func split(err error) (cause, step string) {
+	cause = err.Error()
 	if at := strings.LastIndex(cause, "; "); at >= 0 {
-		cause, fix = cause[:at], cause[at+2:]
+		cause, step = cause[:at], cause[at+2:]
 	}
-	return Finding{Problem, check, object, cause, fix}
+	if serversRetry.MatchString(step) {
+		step = ""
+	}
+	return cause, step
 }
 
-func fromCloud(check Check, prefix string, found []cloud.Finding) []Finding {
+func fromError(check Check, object string, err error, otherwise string) Finding {
+	cause, step := split(err)
+	return Finding{Problem, check, object, cause, cmp.Or(step, otherwise)}
+}
+
+func fromCloud(check Check, found []cloud.Finding) []Finding {
 	var findings []Finding
 	for _, f := range found {
-		findings = append(findings, Finding{Problem, check, prefix + f.Object, f.Problem, f.Fix})
+		findings = append(findings, Finding{Problem, check, f.Object, f.Problem, f.Fix})
 	}
 	return findings
 }

@@ -136,7 +136,7 @@ func (e *exam) takeStock(ctx context.Context) *stock {
 	for _, v := range named {
 		known = append(known, v.handle())
 	}
-	disks, err := ask(ctx, e.cloud, listTimeout, func(ctx context.Context) ([]cloud.Volume, error) { return e.cloud.backend.ListVolumes(ctx, known) })
+	disks, err := e.listDisks(ctx, known)
 	if err != nil {
 		e.cannotList("disks", err)
 		return s
