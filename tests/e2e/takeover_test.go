@@ -53,8 +53,10 @@ func TestTakeOverByTheGuideDisturbsNothing(t *testing.T) {
 	s.takeSnapshot("backup", "saved")
 
 	s.Cleanup(func() {
-		s.must(cluster.Install(s.ctx, "--take-ownership", "--force-conflicts"))
-		s.awaitHealthy()
+		// Otherwise the guide has left a whole install for the tests that follow.
+		if s.Failed() {
+			s.must(cluster.Install(s.ctx, "--take-ownership", "--force-conflicts"))
+		}
 	})
 	s.installOfficialStandIn()
 	s.attachAsOfficial("in-use", node)
