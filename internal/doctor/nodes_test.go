@@ -60,7 +60,12 @@ func TestNodesShowsZonePowerAndSlots(t *testing.T) {
 	onBothClouds(t, func(w *world) {
 		w.addRunningPod("db", w.vms[0])
 		w.must(w.sim.SetPower(w.vms[1].ID, "off"))
-		rows := w.nodes().expectOnly(doctor.CheckVM, "node-2", "powered off").Nodes
+		w.patch(nodeKind, "", "node-1", "status: {addresses: [{type: InternalIP, address: 192.0.2.7}]}", "status")
+		found := w.nodes().expectOnly(doctor.CheckVM, "node-2", "powered off")
+		if !containsAll(found.text, "192.0.2.7") {
+			w.Errorf("the node's address is not shown:\n%s", found.text)
+		}
+		rows := found.Nodes
 		_, zone := zoneOf(w.vms[0])
 		if vm := rows[0].VM; rows[0].Zone != zone || vm.Power != "on" || vm.SlotsUsed != 1 || vm.SlotsFree != w.vms[0].FreeSlots-1 || rows[1].VM.Power != "off" {
 			w.Errorf("got %s", asJSON(rows))

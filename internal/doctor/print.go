@@ -119,11 +119,12 @@ func printTable[Row any](p *page, rows []Row, cellsOf func(Row) []string, headin
 }
 
 func (n NodeRow) cells() []string {
+	own := strings.Join(n.Addresses, ",")
 	if n.VM == nil {
-		return []string{n.Name, "", "", "", "", n.Zone, "", "", "", ""}
+		return []string{n.Name, "", "", "", own, n.Zone, "", "", "", ""}
 	}
 	return []string{
-		n.Name, string(n.VM.UUID), n.VM.Name, n.VM.HostName, strings.Join(n.VM.Addresses, ","), n.Zone,
+		n.Name, string(n.VM.UUID), n.VM.Name, n.VM.HostName, cmp.Or(strings.Join(n.VM.Addresses, ","), own), n.Zone,
 		string(n.VM.Power), strconv.Itoa(n.VM.SlotsUsed), strconv.Itoa(n.VM.SlotsFree), strings.Join(n.Mismatches, ","),
 	}
 }
