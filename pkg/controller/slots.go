@@ -47,6 +47,19 @@ func (r *slotRecords) add(vm cloud.VMRef, disk cloud.DiskID, slot cloud.PublishC
 func (r *slotRecords) remove(vm cloud.VMRef, disk cloud.DiskID) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	r.drop(vm, disk)
+}
+
+// removeDeleted also finds the records of VMs that were gone by the time of the detach.
+func (r *slotRecords) removeDeleted(disk cloud.DiskID) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for vm := range r.handedOut {
+		r.drop(vm, disk)
+	}
+}
+
+func (r *slotRecords) drop(vm cloud.VMRef, disk cloud.DiskID) {
 	delete(r.handedOut[vm], disk)
 	if len(r.handedOut[vm]) == 0 {
 		delete(r.handedOut, vm)

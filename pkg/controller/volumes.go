@@ -101,7 +101,11 @@ func (s *service) deleteVolume(wanted context.Context, id cloud.VolumeID) error 
 		return err
 	}
 	defer unlock()
-	return write(wanted, &s.altering, disk, func(ctx context.Context) error { return s.backend.DeleteVolume(ctx, id) })
+	err = write(wanted, &s.altering, disk, func(ctx context.Context) error { return s.backend.DeleteVolume(ctx, id) })
+	if err == nil {
+		s.slots.removeDeleted(disk)
+	}
+	return err
 }
 
 func (s *service) ControllerExpandVolume(ctx context.Context, request *csi.ControllerExpandVolumeRequest) (*csi.ControllerExpandVolumeResponse, error) {
