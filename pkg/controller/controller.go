@@ -35,6 +35,7 @@ type service struct {
 	slots   *slotRecords
 	queues  *attachqueue.Queues
 	listing listingCache
+	made    madeNames
 
 	// attaching keeps a disk from going to two VMs at once, or being deleted on
 	// its way to one. Detaches do not take it: they are always obeyed.
@@ -53,6 +54,7 @@ func New(options Options) csi.ControllerServer {
 		logger:  cmp.Or(options.Logger, slog.Default()),
 		calls:   newCalls(options.Metrics),
 		vms:     newDirectory(options.Backend),
+		made:    newMadeNames(),
 	}
 	if s.cluster == nil {
 		s.cluster = noCluster{}

@@ -27,7 +27,7 @@ func (s *service) CreateSnapshot(ctx context.Context, request *csi.CreateSnapsho
 		var snapshot cloud.Snapshot
 		err = s.alter(wanted, source, func(ctx context.Context) (err error) {
 			snapshot, err = snapshotter.CreateSnapshot(ctx, cloud.SnapshotRequest{Name: name, Source: source, Parameters: request.GetParameters()})
-			return err
+			return s.made.conclude(name, err)
 		})
 		snapshot.Source = source
 		return &csi.CreateSnapshotResponse{Snapshot: describeSnapshot(snapshot)}, err

@@ -35,7 +35,7 @@ func (s *service) CreateVolume(ctx context.Context, request *csi.CreateVolumeReq
 				FromVolume:   cloud.VolumeID(request.GetVolumeContentSource().GetVolume().GetVolumeId()),
 				Placements:   s.placements(request.GetAccessibilityRequirements()),
 			})
-			return err
+			return s.made.conclude(request.GetName(), err)
 		})
 		created := describeVolume(volume)
 		created.ContentSource = request.GetVolumeContentSource()
