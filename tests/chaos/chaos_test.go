@@ -15,6 +15,8 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/moby/sys/mountinfo"
+
 	"github.com/berth-csi/berth/internal/sim/rig"
 )
 
@@ -83,11 +85,25 @@ func berth(t *testing.T) string {
 	return program.path
 }
 
+// dropInheritedMounts lets go of this namespace's copies of other tests' volumes,
+// which could otherwise not be unstaged.
+func dropInheritedMounts() {
+	mounts, _ := mountinfo.GetMounts(nil) // They are then only held for a while.
+	for _, mount := range slices.Backward(mounts) {
+		if isSimulatedDisk := mount.Major == 7 && mount.Minor >= 1<<16; isSimulatedDisk {
+			_ = syscall.Unmount(mount.Mountpoint, syscall.MNT_DETACH) // It may have gone with its parent.
+		}
+	}
+}
+
 // TestMain moves the tests into a mount namespace of their own. No mount then
 // outlives them, and no container that starts meanwhile keeps a copy of one.
 func TestMain(m *testing.M) {
 	const inside = "BERTH_CHAOS_NAMESPACE"
 	if os.Geteuid() != 0 || os.Getenv(inside) != "" {
+		if os.Getenv(inside) != "" {
+			dropInheritedMounts()
+		}
 		m.Run()
 		_ = os.RemoveAll(program.dir) // It is only a temporary directory.
 		return

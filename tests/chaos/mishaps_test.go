@@ -7,6 +7,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/container-storage-interface/spec/lib/go/csi"
+
 	"github.com/berth-csi/berth/internal/sim"
 	"github.com/berth-csi/berth/internal/sim/guest"
 	"github.com/berth-csi/berth/pkg/cloud"
@@ -135,7 +137,21 @@ func (w *world) rebootVM(d dice) error {
 	return w.startPlugin(n)
 }
 
-func (w *world) destroyVM(n *node, how string, destroy func() error) error {
+// wearDown stands for the minutes in which a real VM goes before another has its name,
+// so that no write planned for one can reach the other. The VM stops answering, and two
+// requests through its queue show that the writes before them have been sent.
+func (w *world) wearDown(n *node, d dice) error {
+	err := w.cloud.HideVM(n.vm.ID, true)
+	for range 2 {
+		ask[csi.ControllerUnpublishVolumeResponse](&caller{w, d, map[*process]bool{}}, step{
+			method: csi.Controller_ControllerUnpublishVolume_FullMethodName, object: n.vm.Name, deadline: patience, giveUp: once,
+			request: &csi.ControllerUnpublishVolumeRequest{VolumeId: string(w.foreign[0]), NodeId: string(n.vm.NodeID)},
+		})
+	}
+	return err
+}
+
+func (w *world) takeForeignDisksFrom(n *node) {
 	for _, disk := range w.foreign {
 		w.checker.moveForeign(disk, func(from cloud.VMID) cloud.VMID {
 			if from != n.vm.ID {
@@ -147,6 +163,9 @@ func (w *world) destroyVM(n *node, how string, destroy func() error) error {
 			return ""
 		})
 	}
+}
+
+func (w *world) destroyVM(n *node, how string, destroy func() error) error {
 	return w.crashVM(n, how, func() error {
 		n.gone.Store(true)
 		return errors.Join(n.conn.Close(), destroy())
@@ -155,11 +174,16 @@ func (w *world) destroyVM(n *node, how string, destroy func() error) error {
 
 func (w *world) deleteVM(d dice) error {
 	n := pick(d, w.liveNodes()...)
+	w.takeForeignDisksFrom(n)
 	return w.destroyVM(n, "deleted", func() error { return w.cloud.DeleteVM(n.vm.ID) })
 }
 
 func (w *world) rebuildVM(d dice) error {
 	n := pick(d, w.liveNodes()...)
+	w.takeForeignDisksFrom(n)
+	if err := w.wearDown(n, d); err != nil {
+		return err
+	}
 	var rebuilt sim.VM
 	if err := w.destroyVM(n, "rebuilt", func() (err error) {
 		rebuilt, err = w.cloud.RebuildVM(n.vm.ID)

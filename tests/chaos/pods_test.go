@@ -182,22 +182,22 @@ func (s *stay) use() bool {
 // carryOn makes one of the calls that may come while a pod runs.
 func (s *stay) carryOn() {
 	switch roll := s.IntN(100); {
-	case roll < 25:
+	case roll < 12:
 		s.stage(s.stageStep())
-	case roll < 50:
+	case roll < 24:
 		s.publish()
-	case roll < 53:
+	case roll < 26:
 		s.unpublish()
 		s.publish()
-	case roll < 55:
+	case roll < 28:
 		if slot := s.attach(s.volume, s.node.vm, func(error) bool { return s.upset() }); slot != nil {
 			s.checker.attached(s.volume.name, s.node.vm.UUID, slot)
 		}
-	case roll < 56:
+	case roll < 29:
 		s.attachElsewhere()
-	case roll < 61:
+	case roll < 34:
 		s.tend(s.volume)
-	case roll < 66:
+	case roll < 38:
 		s.lookUp(s.volume)
 	default:
 		stats := s.step(csi.Node_NodeGetVolumeStats_FullMethodName)
