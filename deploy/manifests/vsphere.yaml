@@ -72,7 +72,7 @@ rules:
   # Taking snapshots.
   - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents, volumesnapshotcontents/status], verbs: [update, patch]}
   # The official driver's record of in-tree disks, which keeps the way back open.
-  - {apiGroups: [cns.vmware.com], resources: [cnsvspherevolumemigrations], verbs: [get, list, create, update, delete]}
+  - {apiGroups: [cns.vmware.com], resources: [cnsvspherevolumemigrations], verbs: [list, create, delete]}
   # berth doctor, nodes, volumes and explain, when run in this pod.
   - {apiGroups: [storage.k8s.io], resources: [csidrivers], verbs: [get, list]}
   - {apiGroups: [apps], resources: [deployments, daemonsets], verbs: [list]}
@@ -129,7 +129,7 @@ metadata:
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update]}
   # Records of unfinished creates and of in-tree disks.
-  - {apiGroups: [""], resources: [configmaps], verbs: [get, list, create, update, delete]}
+  - {apiGroups: [""], resources: [configmaps], verbs: [get, list, create, delete]}
 ---
 # Source: berth/templates/controller-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1

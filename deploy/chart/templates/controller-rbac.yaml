@@ -40,7 +40,7 @@ rules:
   {{- end }}
   {{- if eq .Values.cloud "vsphere" }}
   # The official driver's record of in-tree disks, which keeps the way back open.
-  - {apiGroups: [cns.vmware.com], resources: [cnsvspherevolumemigrations], verbs: [get, list, create, update, delete]}
+  - {apiGroups: [cns.vmware.com], resources: [cnsvspherevolumemigrations], verbs: [list, create, delete]}
   {{- end }}
   # berth doctor, nodes, volumes and explain, when run in this pod.
   - {apiGroups: [storage.k8s.io], resources: [csidrivers], verbs: [get, list]}
@@ -68,7 +68,7 @@ rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update]}
   {{- if eq .Values.cloud "vsphere" }}
   # Records of unfinished creates and of in-tree disks.
-  - {apiGroups: [""], resources: [configmaps], verbs: [get, list, create, update, delete]}
+  - {apiGroups: [""], resources: [configmaps], verbs: [get, list, create, delete]}
   {{- end }}
   {{- if .Values.storageCapacity }}
   - {apiGroups: [storage.k8s.io], resources: [csistoragecapacities], verbs: [get, list, watch, create, update, patch, delete]}
