@@ -3,13 +3,14 @@ VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo deve
 BERTH_TOOLS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/berth/tools
 # Further flags for `go test`, such as -v or -run PATTERN.
 TEST_FLAGS ?=
+FUZZ_TIME ?= 10s
 
 export GO BERTH_TOOLS
 export CGO_ENABLED = 0
 # Tests that start berth use the one built here.
 export BERTH_BINARY = $(CURDIR)/bin/berth
 
-.PHONY: build demo test test-kernel test-live lint help
+.PHONY: build demo test test-kernel test-live fuzz lint help
 
 build: ## Build bin/berth and bin/berth-sim
 	$(GO) build -ldflags='-s -w -X github.com/berth-csi/berth/internal/version.stamp=$(VERSION)' -o bin/ ./cmd/berth ./cmd/berth-sim
@@ -30,6 +31,9 @@ test-kernel: ## Test the node's packages on a real kernel under QEMU
 
 test-live: ## Test a back end on your own cloud: CLOUD=... CLOUD_CONFIG=FILE [NODE_ID=...]
 	$(GO) test -count=1 -v -timeout 60m ./tests/contract -cloud '$(CLOUD)' -cloud-config '$(abspath $(CLOUD_CONFIG))' -node-id '$(NODE_ID)'
+
+fuzz: ## Fuzz each parser for FUZZ_TIME
+	tools/fuzz.sh $(FUZZ_TIME)
 
 lint: ## Run go vet and golangci-lint on all code
 	tools/install.sh lint
