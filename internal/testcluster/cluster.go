@@ -126,6 +126,7 @@ func (c *Cluster) startControllers(ctx context.Context) error {
 		return err
 	}
 	_, err = startDaemon(Dir, "snapshot-controller", kubeconfig, "--kube-api-qps=200", "--kube-api-burst=400",
+		"--leader-election", "--leader-election-namespace=kube-system", "--leader-election-lease-duration=5m", "--leader-election-renew-deadline=4m",
 		"--retry-crd-interval-max=5m", "--retry-interval-max=2s", "--feature-gates=CSIVolumeGroupSnapshot=false")
 	return err
 }
