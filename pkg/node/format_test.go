@@ -226,18 +226,65 @@ func TestUnfinishedFormatIsRedoneAfterGrowthButNotOnAClone(t *testing.T) {
 	}
 }
 
+// useThroughAnotherDriver writes a user's file, and leaves the marker where it is.
+func (v *volume) useThroughAnotherDriver() {
+	v.Helper()
+	v.must(errors.Join(os.MkdirAll(v.staging, 0o750), unix.Mount(v.vm.DevicePath(v.file), v.staging, v.capability.GetMount().GetFsType(), 0, "")))
+	v.write(v.staging+"/data", v.name)
+	v.must(unix.Unmount(v.staging, 0))
+	if !v.hasMarker() {
+		v.Fatal("the marker did not outlive the format")
+	}
+}
+
+func TestMarkerErasesNoUsedFileSystemThatHasLostItsSuperblock(t *testing.T) {
+	r := newRig(t, guest.VSphere, 0)
+	for slot, c := range []struct {
+		fsType, options string
+		bytes           int64
+	}{
+		{"ext4", "", extBytes}, {"ext3", "", extBytes}, {"ext2", "", extBytes}, {"xfs", "", xfsBytes},
+		// This journal has more extents than its inode holds.
+		{"ext4", "-b 4096 -J size=640 -E lazy_journal_init=1", 2048 * mib},
+	} {
+		v := r.volume(fmt.Sprint(c.fsType, "-", slot), c.fsType)
+		r.must(os.Truncate(v.file, c.bytes))
+		v.attach(slot).attributes = map[string]string{"mkfsOptions": c.options}
+		v.cutFormat(allWrites)
+		if c.fsType == "ext4" || c.fsType == "ext3" {
+			// Before any use, this is a format that lacks only its last write, and mkfs runs again.
+			v.fill(0, make([]byte, 2048))
+			v.cutFormat(allWrites)
+		}
+		v.useThroughAnotherDriver()
+		v.fill(0, make([]byte, mib))
+		_ = v.refusedUntouched(codes.FailedPrecondition, "damaged file system")
+	}
+}
+
+func TestMarkerErasesNoUsedXFSWhoseLogWasZeroed(t *testing.T) {
+	v := newRig(t, guest.VSphere, 0).volume("a", "xfs").attach(0)
+	v.cutFormat(allWrites)
+	v.useThroughAnotherDriver()
+	var sector int64
+	_, err := fmt.Sscanf(v.run("xfs_db", "-r", "-c", "sb 0", "-c", "addr logstart", "-c", "daddr", v.file), "current daddr is %d", &sector)
+	v.must(err)
+	v.fill(sector*512, make([]byte, 2*mib))
+	// Whether such a file system mounts is up to the kernel.
+	if v.stage() == nil {
+		v.must(v.unstage())
+	}
+	if files := v.run("xfs_db", "-r", "-c", "ls /", v.file); !strings.Contains(files, " data") {
+		t.Errorf("the file is gone:\n%s", files)
+	}
+}
+
 func TestMarkerThatOutlivedItsFormatErasesNoData(t *testing.T) {
 	r := newRig(t, guest.VSphere, 0)
 	for slot, fsType := range []string{"ext4", "xfs"} {
 		v := r.volume(fsType, fsType).attach(slot)
 		v.cutFormat(allWrites)
-		// Another driver takes the volume, and a user writes to it.
-		r.must(errors.Join(os.MkdirAll(v.staging, 0o750), unix.Mount(r.vm.DevicePath(v.file), v.staging, fsType, 0, "")))
-		r.write(v.staging+"/data", v.name)
-		r.must(unix.Unmount(v.staging, 0))
-		if !v.hasMarker() {
-			t.Fatal("the marker did not outlive the format")
-		}
+		v.useThroughAnotherDriver()
 		if v.stagesOwnData(); v.hasMarker() {
 			t.Error("the marker is still there")
 		}
