@@ -20,7 +20,9 @@ func (s *service) NodePublishVolume(ctx context.Context, request *csi.NodePublis
 		staging, err = parseStaging(request.GetStagingTargetPath(), use)
 	}
 	if err == nil {
-		err = s.turns.take(ctx, use.place, func(table mounts.Table) error { return s.publish(ctx, use, staging, table) })
+		err = s.turns.take(ctx, use.place, func(table mounts.Table) error {
+			return s.uncertainIfMounted(use.place, s.publish(ctx, use, staging, table))
+		})
 	}
 	return reply(request.GetVolumeId(), &csi.NodePublishVolumeResponse{}, err)
 }

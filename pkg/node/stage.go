@@ -3,6 +3,7 @@ package node
 import (
 	"context"
 	"errors"
+	"fmt"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 
@@ -16,7 +17,9 @@ import (
 func (s *service) NodeStageVolume(ctx context.Context, request *csi.NodeStageVolumeRequest) (*csi.NodeStageVolumeResponse, error) {
 	use, err := s.parseUsage(request, "staging_target_path", request.GetStagingTargetPath(), false)
 	if err == nil {
-		err = s.turns.take(ctx, use.place, func(table mounts.Table) error { return s.stage(ctx, use, table) })
+		err = s.turns.take(ctx, use.place, func(table mounts.Table) error {
+			return s.uncertainIfMounted(use.place, s.stage(ctx, use, table))
+		})
 	}
 	return reply(request.GetVolumeId(), &csi.NodeStageVolumeResponse{}, err)
 }
@@ -59,10 +62,25 @@ func (s *service) stage(ctx context.Context, use usage, table mounts.Table) erro
 	// A disk can be larger than the snapshot it was made from. What cannot grow while
 	// mounted has been grown before the mount.
 	if err := filesystem.Grow(handle, use.path); err != nil && !errors.Is(err, filesystem.ErrNeedsUnmount) {
-		// After a final error, kubelet would take the volume for unmounted and let it be detached.
-		return cloud.Errorf(cloud.Uncertain, "it is mounted, but has not grown to its disk's size: %w", err)
+		return fmt.Errorf("it has not grown to its disk's size: %w", err)
 	}
 	return nil
+}
+
+// uncertainIfMounted changes the kind of a failure that leaves the volume mounted.
+// After a final error kubelet takes the path for unmounted: it never asks for the
+// unmount, and lets the disk be detached. The kinds that CSI prescribes for a bad
+// or conflicting request stay.
+func (s *service) uncertainIfMounted(at place, err error) error {
+	if kind := cloud.KindOf(err); err == nil || kind != cloud.Precondition && kind != cloud.Internal {
+		return err
+	}
+	if table, unread := mounts.Read(); unread == nil {
+		if mount, mounted := table.At(at.path); !mounted || s.owners.of(mount) != at.volume {
+			return err
+		}
+	}
+	return cloud.Errorf(cloud.Uncertain, "it stays mounted, but %w", err)
 }
 
 // stageRaw leaves nothing at the staging path, where another driver expects nothing.
