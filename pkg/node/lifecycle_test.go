@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"strings"
 	"sync"
 	"syscall"
@@ -263,6 +264,24 @@ func TestUnstageWaitsForOtherMountNamespaces(t *testing.T) {
 	if v.must(v.unstage()); claimed() {
 		t.Error("unstage succeeded while the kernel holds the device")
 	}
+}
+
+func TestDiskThatMultipathTakesIsLetGoAndThenRefusedByName(t *testing.T) {
+	onGuests(t, func(r *rig) {
+		v := r.volume("a", "ext4").withData().attach(0)
+		r.must(v.stage())
+		// The unstage has got as far as the unmount when the disk is taken.
+		testenv.Eventually(r, func() error { return unix.Unmount(v.staging, 0) })
+		var claim *os.File
+		testenv.Eventually(r, func() (err error) {
+			claim, err = os.OpenFile(r.vm.DevicePath(v.file), os.O_RDONLY|os.O_EXCL, 0)
+			return err
+		})
+		defer claim.Close()
+		r.write(r.path("host/sys/block", filepath.Base(claim.Name()), "holders/dm-3/dm/name"), "mpatha\n")
+		r.must(v.unstage())
+		_ = v.refusedUntouched(codes.FailedPrecondition, "part of the device mpatha")
+	}, guest.VSphere)
 }
 
 func TestMountsOfAnotherDriverAreTakenOverAndCanBeHandedBack(t *testing.T) {

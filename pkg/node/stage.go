@@ -137,6 +137,10 @@ func (s *service) prepare(ctx context.Context, disk identified, handle *device.H
 		Consent: filesystem.Consent{Attribute: use.consent, Dir: s.owners.dir},
 		Logger:  s.logger.With("volume", use.volume),
 	}
+	if holders := disk.Holders(); len(holders) > 0 {
+		return "", cloud.Errorf(cloud.Precondition, "%s is part of the device %s; if that is multipathd's, blacklist the VM's disks in multipath.conf and run `multipath -f` on it",
+			disk, holders[0])
+	}
 	if len(users) > 0 || handle.Claimed() {
 		// Pods, or an unstage that could not finish, still hold the volume's own file system.
 		if earlier, own := s.owners.recordOf(use.place); len(users) == 0 && (!own || earlier.Device != disk.Number) {

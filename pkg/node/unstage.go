@@ -80,7 +80,9 @@ func (s *service) awaitRelease(ctx context.Context, at place, number device.Numb
 		return err
 	}
 	defer handle.Close()
-	if !handle.Claimed() {
+	// A claim is exclusive, so one by multipathd, which takes any free disk, shows that the file system has let go.
+	released := func() bool { return !handle.Claimed() || len(under.Holders()) > 0 }
+	if released() {
 		return nil
 	}
 	table, err := mounts.Read()
@@ -97,7 +99,7 @@ func (s *service) awaitRelease(ctx context.Context, at place, number device.Numb
 			return err
 		}
 	}
-	if poll.Until(ctx, releaseWait, func() bool { return !handle.Claimed() }) {
+	if poll.Until(ctx, releaseWait, released) {
 		return nil
 	}
 	return cloud.Errorf(cloud.Precondition, "it is unmounted here, but %s is still held by %s, and a detach now could lose data; stop that first",
@@ -113,5 +115,5 @@ func describeHolder(number device.Number) string {
 			return fmt.Sprintf("the mount namespace of process %s (%s)", filepath.Base(filepath.Dir(file)), strings.TrimSpace(string(name)))
 		}
 	}
-	return fmt.Sprintf("another mount namespace, an open file or a stacked device (on the node, try `grep -l ' %s ' /proc/*/mountinfo`)", number)
+	return fmt.Sprintf("another mount namespace or an open file (on the node, try `grep -l ' %s ' /proc/*/mountinfo`)", number)
 }

@@ -3,6 +3,7 @@
 package device
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -87,6 +88,16 @@ func (h *Host) Partition(disk Device, index int) (Device, error) {
 		}
 	}
 	return Device{}, cloud.Errorf(cloud.Precondition, "%s has no partition %d; correct the partition attribute of the PersistentVolume", disk, index)
+}
+
+// Holders names the devices that are stacked on this one, as by multipathd or LVM.
+func (d Device) Holders() []string {
+	entries, _ := os.ReadDir(filepath.Join(d.dir, "holders")) // No directory, no holders.
+	var names []string
+	for _, entry := range entries {
+		names = append(names, cmp.Or(attribute(filepath.Join(d.dir, "holders", entry.Name()), "dm/name"), entry.Name()))
+	}
+	return names
 }
 
 // DiskBytes is the size of the whole disk.

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
 	"slices"
 	"time"
@@ -173,8 +172,7 @@ func (h *Host) removeIfDead(ctx context.Context, disk Device) (bool, error) {
 // inUse is true if any part of the disk is mounted, bound into a pod, or under another device.
 func (h *Host) inUse(disk Device, mounted func(Number) bool) bool {
 	return slices.ContainsFunc(h.Family(disk), func(member Device) bool {
-		holders, _ := os.ReadDir(filepath.Join(member.dir, "holders")) // No directory, no holders.
-		return len(holders) > 0 || mounted(member.Number)
+		return len(member.Holders()) > 0 || mounted(member.Number)
 	})
 }
 
