@@ -2,11 +2,16 @@ package node_test
 
 import (
 	"errors"
+	"fmt"
+	"os"
 	"testing"
 
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
 
 	"github.com/berth-csi/berth/internal/sim/guest"
+	"github.com/berth-csi/berth/internal/testenv"
 )
 
 func TestNoErrorIsFinalWhileTheVolumeStaysMounted(t *testing.T) {
@@ -20,5 +25,46 @@ func TestNoErrorIsFinalWhileTheVolumeStaysMounted(t *testing.T) {
 		r.refused(v.publish("other"), codes.FailedPrecondition, "all claim")
 		r.must(errors.Join(v.unpublish("pod"), v.unstage()))
 		r.refused(v.stage(), codes.FailedPrecondition, "all claim")
+	}, guest.VSphere)
+}
+
+// rawPaths returns where kubelet has a raw volume published for a pod, and where it binds that again itself.
+func (v *volume) rawPaths(pod string) (target, mapped string) {
+	v.write(v.path("volumeDevices", v.name, "data/vol_data.json"), fmt.Sprintf(`{"volumeHandle":%q}`, v.id))
+	return v.path("volumeDevices/publish", v.name, pod), v.path("volumeDevices", v.name, "dev", pod)
+}
+
+func TestRawVolumeGrowsByThePathOfAPodThatHasGone(t *testing.T) {
+	onGuests(t, func(r *rig) {
+		v := r.volume("a", "raw").attach(0)
+		first, mapped := v.rawPaths("first")
+		last, _ := v.rawPaths("last")
+		r.write(mapped, "")
+		r.must(errors.Join(v.stage(), v.publishAt(first, false), unix.Mount(first, mapped, "", unix.MS_BIND, ""), v.publishAt(last, false), v.unpublishAt(last)))
+		r.must(errors.Join(os.Truncate(v.file, 2*extBytes), r.vm.Resize(v.file)))
+		request := &csi.NodeExpandVolumeRequest{VolumeId: v.id, VolumePath: last, CapacityRange: &csi.CapacityRange{RequiredBytes: 2 * extBytes}}
+		_, err := r.client.NodeExpandVolume(r.Context(), request)
+		if r.must(err); v.totalBytes(mapped) != 2*extBytes {
+			r.Error("the device has not grown")
+		}
+
+		testenv.Eventually(r, func() error { return unix.Unmount(mapped, 0) })
+		r.must(v.unpublishAt(first))
+		_, err = r.client.NodeExpandVolume(r.Context(), request)
+		r.refused(err, codes.NotFound, "not mounted")
+	}, guest.VSphere)
+}
+
+func TestTargetThatAnotherDriverLeftBeforeARebootIsRemoved(t *testing.T) {
+	onGuests(t, func(r *rig) {
+		v := r.volume("a", "raw")
+		target, _ := v.rawPaths("pod")
+		r.write(target, "")
+		r.must(r.volume("other", "raw").unpublishAt(target))
+		r.holds(target, "")
+		r.must(v.unpublishAt(target))
+		if _, err := os.Lstat(target); err == nil {
+			r.Error("the target is still there")
+		}
 	}, guest.VSphere)
 }

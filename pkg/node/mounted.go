@@ -144,6 +144,12 @@ func (s *service) NodeExpandVolume(ctx context.Context, request *csi.NodeExpandV
 }
 
 func (s *service) expand(ctx context.Context, at place, required int64, table mounts.Table) (int64, error) {
+	// For a raw volume kubelet gives the path of the last pod to start, even once that pod has gone.
+	if _, mounted := table.At(at.path); !mounted {
+		if others := s.owners.mountsOf(table, at.volume); len(others) > 0 && others[0].Raw {
+			at.path = others[0].Path
+		}
+	}
 	mount, under, err := s.mountAt(at, table)
 	if err != nil {
 		return 0, err

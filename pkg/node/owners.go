@@ -134,10 +134,15 @@ func (o *owners) of(mount mounts.Mount) cloud.VolumeID {
 	if recorded && own.Device == mount.Device {
 		return own.Volume
 	}
+	return o.namedByKubelet(mount.Path)
+}
+
+// namedByKubelet returns the volume that kubelet keeps a path for, or "".
+func (o *owners) namedByKubelet(path string) cloud.VolumeID {
 	var kubelets struct {
 		VolumeHandle cloud.VolumeID `json:"volumeHandle"`
 	}
-	if file := kubeletRecord(mount.Path); file != "" && readJSON(file, &kubelets) {
+	if file := kubeletRecord(path); file != "" && readJSON(file, &kubelets) {
 		return o.guest.Canonical(kubelets.VolumeHandle)
 	}
 	return ""

@@ -190,7 +190,8 @@ func (s *service) unpublish(ctx context.Context, at place, table mounts.Table) e
 			}
 		}
 	}
-	if _, ok := s.owners.recordOf(at); !ok {
+	// After a reboot, another driver's target has neither a mount nor a record.
+	if _, own := s.owners.recordOf(at); !own && s.owners.namedByKubelet(at.path) != at.volume {
 		return nil
 	}
 	if info, err := os.Lstat(at.path); err == nil && (info.IsDir() || isEmptyFile(info)) {
