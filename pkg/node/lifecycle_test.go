@@ -72,6 +72,17 @@ func TestMountFlagsAndReadOnlyApply(t *testing.T) {
 	}, guest.VSphere)
 }
 
+func TestOptionsCopiedFromFstabMount(t *testing.T) {
+	onGuests(t, func(r *rig) {
+		v := r.volume("a", "ext4").withData().attach(0)
+		v.capability.GetMount().MountFlags = []string{"defaults,nofail,comment=cloudconfig,x-systemd.requires=cloud-init.service", "users,exec", "user_xattr", "X-mount.mkdir"}
+		r.must(v.stage())
+		if got := r.mountsAt(v.staging)[0].Options; got != "rw,nosuid,nodev,relatime" {
+			r.Errorf("mounted with %s", got)
+		}
+	}, guest.VSphere)
+}
+
 func TestReadWriteOncePodAdmitsOnePod(t *testing.T) {
 	onGuests(t, func(r *rig) {
 		for slot, fsType := range []string{"ext4", "raw"} {

@@ -34,8 +34,11 @@ var generic = map[string]struct{ set, clear uintptr }{
 	"lazytime": {set: unix.MS_LAZYTIME}, "nolazytime": {clear: unix.MS_LAZYTIME},
 	"iversion": {set: unix.MS_I_VERSION}, "noiversion": {clear: unix.MS_I_VERSION},
 	"silent": {set: unix.MS_SILENT}, "loud": {clear: unix.MS_SILENT},
-	"nosymfollow": {set: unix.MS_NOSYMFOLLOW},
-	"":            {}, "defaults": {}, "auto": {}, "noauto": {}, "nofail": {}, "_netdev": {}, "nouser": {}, "nomand": {},
+	"nosymfollow": {set: unix.MS_NOSYMFOLLOW}, "symfollow": {clear: unix.MS_NOSYMFOLLOW},
+	"user": {set: unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC}, "users": {set: unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC},
+	"owner": {set: unix.MS_NOSUID | unix.MS_NODEV}, "group": {set: unix.MS_NOSUID | unix.MS_NODEV},
+	"nousers": {}, "noowner": {}, "nogroup": {}, "X-mount.mkdir": {},
+	"": {}, "defaults": {}, "auto": {}, "noauto": {}, "nofail": {}, "_netdev": {}, "nouser": {}, "nomand": {},
 }
 
 // forbidden options would bring in a second device, or do something other than mount.
@@ -66,7 +69,7 @@ func ParseFlags(options []string, readOnly bool) (Flags, error) {
 			flags.bits = flags.bits&^effect.clear | effect.set
 		case option == "directmount":
 			flags.Direct = true
-		case !strings.HasPrefix(option, "x-"):
+		case key != "comment" && !strings.HasPrefix(option, "x-"):
 			flags.data = append(flags.data, option)
 		}
 	}
