@@ -242,6 +242,24 @@ func TestShutDownFileSystemIsReportedUnmountedAndReplaced(t *testing.T) {
 	}, guest.VSphere)
 }
 
+func TestExtThatStopsWritingAfterAnErrorIsReported(t *testing.T) {
+	onGuests(t, func(r *rig) {
+		v := r.volume("a", "ext4").withData()
+		r.run("debugfs", "-w", "-R", "set_inode_field data links_count 0", v.file)
+		v.attach(0).capability.GetMount().MountFlags = []string{"errors=remount-ro"}
+		r.must(v.stage())
+		if _, err := os.Stat(v.staging + "/data"); err == nil {
+			r.Fatal("the kernel met no error")
+		}
+		// Kernels differ in which of the two they do.
+		health, err := r.client.NodeGetVolumeHealth(r.Context(), &csi.NodeGetVolumeHealthRequest{VolumeId: v.id})
+		if r.must(err); !strings.Contains(health.String(), "FileSystemReadOnly") && !strings.Contains(health.String(), "FileSystemShutDown") {
+			r.Errorf("health is {%v} with %s", health, r.mountsAt(v.staging)[0].VFSOptions)
+		}
+		r.must(v.unstage())
+	}, guest.VSphere)
+}
+
 // copyMounts starts a process in a copy of the mount namespace, and returns the way to end it.
 func (r *rig) copyMounts(workingDir string) (end func()) {
 	holder := exec.Command(testenv.RequireTool(r, "sleep"), "600")

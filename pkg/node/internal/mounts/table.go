@@ -59,7 +59,10 @@ func Read() (Table, error) {
 	return table, nil
 }
 
-func isReadOnly(options string) bool { return options == "ro" || strings.HasPrefix(options, "ro,") }
+// isReadOnly knows that a recent ext4 stays "rw" after an error, and adds "emergency_ro".
+func isReadOnly(options string) bool {
+	return options == "ro" || strings.HasPrefix(options, "ro,") || strings.Contains(options, ",emergency_ro")
+}
 
 // deviceAt returns the device that a path is a node of (raw), or else lies on.
 func deviceAt(path string) (number device.Number, raw bool, err error) {
