@@ -150,6 +150,12 @@ func (r *rig) replaceProgram(name, script string) (restore func()) {
 	return func() { r.must(os.Remove(r.path("bin", name))) }
 }
 
+func TestCauseAtTheEndOfALongCheckIsReported(t *testing.T) {
+	v := newRig(t, guest.VSphere, 0).volume("a", "").withData().attach(0)
+	v.replaceProgram("e2fsck", "seq -f 'Clearing orphaned inode %g' 500; echo RUN fsck MANUALLY; exit 4")
+	v.refused(v.stage(), codes.FailedPrecondition, "inode 500 RUN fsck MANUALLY")
+}
+
 func TestFailedGrowthIsNotFinalSinceTheMountStays(t *testing.T) {
 	v := newRig(t, guest.VSphere, 0).volume("a", "xfs")
 	v.run("mkfs.xfs", "-q", v.file)

@@ -64,9 +64,21 @@ func run(disk *device.Handle, life lifetime, name string, args ...string) result
 	}
 	done.err = command.Run()
 	done.code = command.ProcessState.ExitCode()
-	text, _ := io.ReadAll(io.NewSectionReader(output, 0, maxOutputBytes)) // The exit code decides.
-	done.output = strings.ReplaceAll(string(text), devicePath, disk.Path)
+	done.output = strings.ReplaceAll(excerpt(output), devicePath, disk.Path)
 	return done
+}
+
+// excerpt keeps both ends of a long output: mkfs gives the cause first, and e2fsck last.
+func excerpt(output *os.File) string {
+	part := func(offset, length int64) string {
+		text, _ := io.ReadAll(io.NewSectionReader(output, offset, length)) // The exit code decides.
+		return string(text)
+	}
+	const half = maxOutputBytes / 2
+	if size, _ := output.Seek(0, io.SeekEnd); size > maxOutputBytes {
+		return part(0, half) + " ... " + part(size-half, half)
+	}
+	return part(0, maxOutputBytes)
 }
 
 func (r result) failure(next string) error {
