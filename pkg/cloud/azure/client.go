@@ -237,8 +237,11 @@ func (c *client) get(ctx context.Context, of call, url string, into any) (exchan
 func eachPage[Page any](ctx context.Context, c *client, of call, pager *runtime.Pager[Page], visit func(Page)) error {
 	for pager.More() {
 		_, err := c.do(ctx, of, func(ctx context.Context) error {
-			page, err := pager.NextPage(ctx)
+			// A pager that has failed only repeats its error, so each try gets a copy.
+			next := *pager
+			page, err := next.NextPage(ctx)
 			if err == nil {
+				pager = &next
 				visit(page)
 			}
 			return err

@@ -97,3 +97,22 @@ func TestEmptyReplyProvesNothing(t *testing.T) {
 		}
 	}
 }
+
+func TestListGoesOnFromThePageThatFailed(t *testing.T) {
+	var calls atomic.Int32
+	b := backendOn(t, func(w http.ResponseWriter, r *http.Request) {
+		switch {
+		case calls.Add(1)%2 == 1:
+			w.WriteHeader(http.StatusServiceUnavailable)
+		case r.URL.Path != "/next":
+			_, _ = fmt.Fprintf(w, `{"value": [{"id": "%sdisks/a"}], "nextLink": "https://%s/next"}`, sampleCompute, r.Host)
+		default:
+			_, _ = fmt.Fprintf(w, `{"value": [{"id": "%sdisks/b"}]}`, sampleCompute)
+		}
+	})
+	b.config.home.subscription = strings.Split(sampleCompute, "/")[2]
+	volumes, err := b.ListVolumes(t.Context(), []cloud.VolumeID{sampleCompute + "disks/a", sampleCompute + "disks/b"})
+	if err != nil || len(volumes) != 2 || calls.Load() != 4 {
+		t.Errorf("got %d volumes and %v after %d calls", len(volumes), err, calls.Load())
+	}
+}
