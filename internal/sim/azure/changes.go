@@ -13,16 +13,22 @@ import (
 
 // wanted is a disk that a request names.
 type wanted struct {
-	DiskID       string `json:"diskId"`
-	LUN          *int   `json:"lun"`
-	Caching      string `json:"caching"`
-	Accelerated  bool   `json:"writeAcceleratorEnabled"`
-	DetachOption string `json:"detachOption"`
+	DiskID        string    `json:"diskId"`
+	LUN           *int      `json:"lun"`
+	Caching       string    `json:"caching"`
+	Accelerated   bool      `json:"writeAcceleratorEnabled"`
+	DetachOption  string    `json:"detachOption"`
+	EncryptionSet reference `json:"diskEncryptionSet"`
 	// These are set in a VM update only.
 	ToBeDetached bool `json:"toBeDetached"`
 	ManagedDisk  struct {
-		ID string `json:"id"`
+		ID            string    `json:"id"`
+		EncryptionSet reference `json:"diskEncryptionSet"`
 	} `json:"managedDisk"`
+}
+
+type reference struct {
+	ID string `json:"id"`
 }
 
 // change is a request to alter a VM's disks. It is checked as a whole before any
@@ -90,7 +96,7 @@ func (c *Cloud) updateVM(r *request) reply {
 func (c *Cloud) difference(vm *machine, list []wanted) (attach, detach []wanted, _ *armError) {
 	omitted := slices.Clone(vm.disks)
 	for _, entry := range list {
-		entry.DiskID = entry.ManagedDisk.ID
+		entry.DiskID, entry.EncryptionSet = entry.ManagedDisk.ID, entry.ManagedDisk.EncryptionSet
 		listed := vm.find(c.disks[lower(entry.DiskID)])
 		omitted = slices.DeleteFunc(omitted, func(a *attachment) bool { return a == listed })
 		switch {
@@ -158,7 +164,7 @@ func (c *Cloud) planAttach(planned *change, entry wanted, refuseRepeats bool) *a
 		planned.named = append(planned.named, listed)
 		return nil
 	}
-	added := &attachment{disk: d, caching: cmp.Or(entry.Caching, "None"), accelerated: entry.Accelerated}
+	added := &attachment{disk: d, caching: cmp.Or(entry.Caching, "None"), accelerated: entry.Accelerated, encryptionSet: entry.EncryptionSet.ID}
 	if err := cmp.Or(c.authorizeLinked("disks/write", d.id), added.fits(vm), planned.place(added, entry.LUN)); err != nil {
 		return err
 	}
@@ -226,6 +232,9 @@ func (c *Cloud) list(planned *change) {
 	for _, a := range planned.attach {
 		vm.disks = append(vm.disks, a)
 		a.disk.formerHolders, a.disk.holders = a.disk.holders, append(slices.Clone(a.disk.holders), vm)
+		if key := &a.disk.Properties.Encryption; a.encryptionSet != "" && !strings.EqualFold(a.encryptionSet, key.SetID) {
+			key.Type, key.SetID = "EncryptionAtRestWithCustomerKey", a.encryptionSet
+		}
 	}
 	for _, a := range planned.detach {
 		a.detaching = true

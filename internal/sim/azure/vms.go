@@ -74,10 +74,12 @@ type machine struct {
 
 // attachment is an entry in a VM's list of data disks.
 type attachment struct {
-	disk        *disk
-	lun         int
-	caching     string
-	accelerated bool
+	// encryptionSet is the set that the attach named, to which the disk is moved.
+	encryptionSet string
+	disk          *disk
+	lun           int
+	caching       string
+	accelerated   bool
 	// plugged is true while the guest has the disk. An entry that is not plugged is
 	// being attached, unless that has failed.
 	plugged, detaching, failed bool

@@ -33,7 +33,9 @@ type attachFacts struct {
 	sku                diskSKU
 	sizeGiB, maxShares int64
 	accelerated        bool
-	encryptionSet      string
+	// encryptionSet comes only from the disk itself. An attach that names a set moves
+	// the disk to it, so a context's would undo a later change of key.
+	encryptionSet string
 }
 
 func (f attachFacts) cacheable() bool {
@@ -85,7 +87,7 @@ func factsIn(context cloud.VolumeContext) (facts attachFacts, complete bool) {
 	sharesText, ambiguous := params.Lookup(context, "maxShares")
 	shares, sharesErr := strconv.ParseInt(cmp.Or(sharesText, "1"), 10, 64)
 	accelerated := strings.EqualFold(lookUp(context, "writeAcceleratorEnabled"), "true")
-	return attachFacts{sku, size, shares, accelerated, lookUp(context, "diskEncryptionSetID")}, cmp.Or(skuErr, sizeErr, ambiguous, sharesErr) == nil
+	return attachFacts{sku: sku, sizeGiB: size, maxShares: shares, accelerated: accelerated}, cmp.Or(skuErr, sizeErr, ambiguous, sharesErr) == nil
 }
 
 // lookUp takes the first of two spellings that disagree, since a PV cannot be corrected.

@@ -299,3 +299,15 @@ func TestModifyChangesOnlyWhatDiffers(t *testing.T) {
 	r.wantEqual("IOPS, throughput, updates",
 		[]any{r.field(a.ID, "properties.diskIOPSReadWrite"), r.field(a.ID, "properties.diskMBpsReadWrite"), r.sim.Calls().Counts().Of(sim.UpdateDisk)}, "[4000 200 2]")
 }
+
+func TestAttachKeepsAKeyThatWasChangedSinceTheCreate(t *testing.T) {
+	for _, switches := range []azuresim.Switches{{}, {NoAttachDetach: true}} {
+		r := newRig(t, rigOptions{switches: switches})
+		present := linkedID("diskEncryptionSets")
+		r.sim.AddLinkedResource(present)
+		a := r.create(order("a", 1, cloud.Parameters{"diskEncryptionSetID": present}))
+		a.Context["diskEncryptionSetID"] = present + "-retired"
+		r.apply(r.vms[0], r.attaching(a))
+		r.wantEqual("encryption set", r.field(a.ID, "properties.encryption.diskEncryptionSetId"), present)
+	}
+}
