@@ -1,6 +1,7 @@
 package azure
 
 import (
+	"bytes"
 	"cmp"
 	"net/http"
 	"slices"
@@ -43,7 +44,7 @@ type change struct {
 }
 
 func (c *Cloud) attachDetach(r *request) reply {
-	if c.switches.NoAttachDetach {
+	if c.switches.NoAttachDetach || r.predates("2023-09-01") {
 		return refusal(http.StatusBadRequest, "NoRegisteredProviderFound", "No registered resource provider found for this API version and type.").reply()
 	}
 	vm, err := c.machineOf(r)
@@ -76,6 +77,9 @@ func (c *Cloud) updateVM(r *request) reply {
 	}
 	if err := cmp.Or(err, r.decode(&body)); err != nil {
 		return err.reply()
+	}
+	if r.predates("2019-03-01") && bytes.Contains(r.body, []byte(`"toBeDetached"`)) {
+		return refusal(http.StatusBadRequest, "BadRequest", "Could not find member 'toBeDetached' on object of type 'DataDisk'.").reply()
 	}
 	if match := r.Header.Get("If-Match"); match != "" && match != "*" && match != vm.quotedETag() {
 		return refusal(http.StatusPreconditionFailed, "PreconditionFailed", "The ETag %s does not match that of the resource.", match).reply()

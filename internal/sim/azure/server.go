@@ -73,6 +73,9 @@ func (r *request) decode(into any) *armError {
 	return nil
 }
 
+// predates is true if the call's API version is older than that one.
+func (r *request) predates(version string) bool { return r.URL.Query().Get("api-version") < version }
+
 var diskIDPattern = regexp.MustCompile(`(?i)/subscriptions/[^"]*/disks/[^"]+`)
 
 func (c *Cloud) serveARM(w http.ResponseWriter, raw *http.Request) {

@@ -136,6 +136,8 @@ func (b *backend) newOrder(request cloud.CreateRequest) (o order, err error) {
 	switch {
 	case b.config.stack && class.sku != standardHDD && class.sku != premiumSSD:
 		return order{}, cloud.Errorf(cloud.Invalid, "Azure Stack Hub has no %s disks; set skuName to %s or %s", class.sku, standardHDD, premiumSSD)
+	case b.config.stack && class.maxShares > 1:
+		return order{}, cloud.Errorf(cloud.Invalid, "Azure Stack Hub has no shared disks; remove maxShares from the class")
 	case request.Shared && class.maxShares < 2:
 		return order{}, cloud.Errorf(cloud.Invalid, "a volume for several nodes needs a shared disk; set maxShares to 2 or more in the class")
 	}
@@ -271,10 +273,10 @@ func (b *backend) diskBody(o order) armcompute.Disk {
 			CreateOption: new(armcompute.DiskCreateOptionEmpty), LogicalSectorSize: optional(int32(class.sectorSize)), PerformancePlus: optional(class.performancePlus),
 		},
 		DiskSizeGB: new(int32(o.sizeGiB)), DiskIOPSReadWrite: optional(iops), DiskMBpsReadWrite: optional(mbps),
-		BurstingEnabled: optional(class.bursting), DiskAccessID: optional(class.diskAccess),
+		BurstingEnabled: optional(class.bursting),
 	}
 	if !b.config.stack {
-		properties.MaxShares = new(int32(max(1, class.maxShares)))
+		properties.MaxShares, properties.DiskAccessID = new(int32(max(1, class.maxShares))), optional(class.diskAccess)
 		properties.NetworkAccessPolicy = new(cmp.Or(class.access(), armcompute.NetworkAccessPolicyDenyAll))
 		properties.PublicNetworkAccess = new(cmp.Or(class.publicAccess, armcompute.PublicNetworkAccessDisabled))
 	}

@@ -178,4 +178,20 @@ func TestAzureStackGetsItsOwnDefaults(t *testing.T) {
 	r.wantEqual("SKU and snapshot", []any{r.field(a.ID, "sku.name"), r.field(r.snapshot("s", a, nil).ID, "properties.incremental")}, []any{"Standard_LRS", nil})
 	_, err := r.CreateVolume(r.ctx, order("b", 1, cloud.Parameters{"skuName": "StandardSSD_LRS"}))
 	r.wantError(err, cloud.Invalid, "Azure Stack")
+	_, err = r.CreateVolume(r.ctx, order("b", 1, cloud.Parameters{"skuName": "Premium_LRS", "maxShares": "2"}))
+	r.wantError(err, cloud.Invalid, "no shared disks")
+}
+
+func TestAzureStackDetachesByLeavingTheDiskOut(t *testing.T) {
+	for _, kind := range []azuresim.Kind{azuresim.Standalone, azuresim.Uniform} {
+		r := newRig(t, rigOptions{vm: azuresim.VMSpec{Kind: kind}})
+		r.configure(map[string]any{"cloud": "AzureStackCloud"})
+		r = r.restarted(azure.Options{})
+		vm, a, b := r.vms[0], r.disk("a"), r.disk("b")
+		r.apply(vm, r.attaching(a, b))
+		r.apply(vm, detaching(a))
+		r.wantEqual("disks", r.plugged(vm), "[b@1]")
+		r.apply(vm, detaching(b))
+		r.wantEqual("disks and calls that it lacks", []any{r.plugged(vm), r.callsTo("attachDetach")}, "[[] 0]")
+	}
 }

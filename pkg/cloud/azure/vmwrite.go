@@ -20,7 +20,7 @@ func scopeOf(place vmPlace) writeScope { return writeScope{place.resourceGroup, 
 
 func (b *backend) usesUpdates(place vmPlace) bool {
 	until, _ := b.updatesUntil.Get(scopeOf(place))
-	return time.Now().Before(until)
+	return b.config.stack || time.Now().Before(until)
 }
 
 func (e *vmEdit) writeCall(place vmPlace, update bool) call {
@@ -95,7 +95,8 @@ func (e *vmEdit) sendAction(ctx context.Context, in *subscription, p plan) (err 
 // sendUpdate writes the whole list. If-Match makes Azure refuse it if anyone has
 // changed the VM since it was read.
 func (e *vmEdit) sendUpdate(ctx context.Context, in *subscription, p plan) (err error) {
-	profile := &armcompute.StorageProfile{}
+	// The SDK leaves a nil list out, and Azure would then keep the last disk.
+	profile := &armcompute.StorageProfile{DataDisks: []*armcompute.DataDisk{}}
 	for _, d := range e.vm.disks {
 		entry := *d.entry
 		// These belong to the disk, and Azure refuses a VM update that disagrees with it.
@@ -104,6 +105,13 @@ func (e *vmEdit) sendUpdate(ctx context.Context, in *subscription, p plan) (err 
 			if leaving.disk == d.id {
 				entry.ToBeDetached, entry.DetachOption = new(true), leaving.option()
 			}
+		}
+		if e.config.stack {
+			// Its API has no toBeDetached: a disk that is left out is detached.
+			if value(entry.ToBeDetached) {
+				continue
+			}
+			entry.ToBeDetached = nil
 		}
 		profile.DataDisks = append(profile.DataDisks, &entry)
 	}
