@@ -78,6 +78,9 @@ func (c *Cloud) updateVM(r *request) reply {
 	if err := cmp.Or(err, r.decode(&body)); err != nil {
 		return err.reply()
 	}
+	if c.switches.UpdatesJoinNetwork && !c.account.may(joinAction) {
+		return linkedRefusal(joinAction, vm.id+"/networkInterfaces/nic").reply()
+	}
 	if r.predates("2019-03-01") && bytes.Contains(r.body, []byte(`"toBeDetached"`)) {
 		return refusal(http.StatusBadRequest, "BadRequest", "Could not find member 'toBeDetached' on object of type 'DataDisk'.").reply()
 	}

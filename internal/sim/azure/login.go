@@ -173,10 +173,16 @@ func (c *Cloud) authorize(r *request) *armError {
 // authorizeLinked checks a right on a resource that the request's body names.
 func (c *Cloud) authorizeLinked(action, id string) *armError {
 	if action = "Microsoft.Compute/" + action; !c.account.may(action) {
-		return refusal(http.StatusForbidden, "LinkedAuthorizationFailed",
-			"The client '%s' does not have permission to perform action(s) '%s' on the linked scope(s) '%s'.", ClientID, action, id)
+		return linkedRefusal(action, id)
 	}
 	return nil
+}
+
+const joinAction = "Microsoft.Network/networkInterfaces/join/action"
+
+func linkedRefusal(action, id string) *armError {
+	return refusal(http.StatusForbidden, "LinkedAuthorizationFailed",
+		"The client '%s' does not have permission to perform action(s) '%s' on the linked scope(s) '%s'.", ClientID, action, id)
 }
 
 func (c *Cloud) hidden(id string) bool { return c.vms[id] != nil && c.vms[id].hidden }

@@ -36,6 +36,8 @@ type Switches struct {
 
 	// NoAttachDetach makes this a cloud without attachDetachDataDisks.
 	NoAttachDetach bool
+	// UpdatesJoinNetwork makes an update of a VM need the right to join its network.
+	UpdatesJoinNetwork bool
 	// BareReplies answers a write to a VM with 202 and no body, and leaves the
 	// result out of a finished disk operation.
 	BareReplies bool

@@ -94,6 +94,17 @@ func TestRoleThatAllowsOnlyOneWayToWriteIsEnough(t *testing.T) {
 	r.wantError(r.try(r.vms[0], r.attaching(r.disk("e"))), cloud.Denied, "attachDetachDataDisks/action")
 }
 
+func TestUpdateThatLacksNetworkRightsGivesWayToTheAction(t *testing.T) {
+	r := newRig(t, rigOptions{switches: azuresim.Switches{UpdatesJoinNetwork: true}})
+	change := r.attaching(r.disk("a"))
+	r.sim.SetRole("Microsoft.Compute/*", "!*/attachDetachDataDisks/action")
+	for range 2 {
+		r.wantError(r.try(r.vms[0], change), cloud.Denied, "join/action")
+	}
+	r.sim.SetRole("Microsoft.Compute/*")
+	r.apply(r.vms[0], change)
+}
+
 func TestRecordedLUNWaitsForItsDiskAcrossARestart(t *testing.T) {
 	r := newRig(t, rigOptions{})
 	vm, a, b := r.vms[0], r.disk("a"), r.disk("b")

@@ -5,6 +5,8 @@ import (
 	"time"
 
 	"github.com/Azure/azure-sdk-for-go/sdk/resourcemanager/compute/armcompute/v9"
+
+	"github.com/berth-csi/berth/pkg/cloud"
 )
 
 // fallbackLife is how long VM updates are used before attachDetachDataDisks is tried again.
@@ -38,12 +40,14 @@ func (e *vmEdit) send(ctx context.Context, p plan) (call, exchange, error) {
 	place := e.vm.place
 	update := p.repairs || e.usesUpdates(place)
 	of, accepted, err := e.sendBy(ctx, p, update)
-	if !refusesMethod(err) {
+	// An update also needs rights on the VM's subnet, identities and the like.
+	linked := update && armErrorIn(err).Code == "LinkedAuthorizationFailed"
+	if !linked && !refusesMethod(err) {
 		return of, accepted, err
 	}
 	of, accepted, otherErr := e.sendBy(ctx, p, !update)
 	switch {
-	case refusesMethod(otherErr) && armErrorIn(err).Code == "AuthorizationFailed":
+	case refusesMethod(otherErr) && cloud.KindOf(err) == cloud.Denied:
 		return of, accepted, err
 	case refusesMethod(otherErr):
 	case update:
