@@ -18,7 +18,8 @@ import (
 type plan struct {
 	attach []plannedAttach
 	detach []plannedDetach
-	// repairs is true if a disk to attach is listed already, from an attach that failed.
+	// repairs is true if an attach meets what a failed operation left: its own disk
+	// listed already, or another still marked for detach.
 	repairs bool
 	// postponed are disks to attach whose failed detach has to be finished first.
 	postponed []cloud.DiskID
@@ -100,10 +101,8 @@ func (e *vmEdit) plan(change cloud.DiskChange) (p plan, err error) {
 			p.detach = append(p.detach, plannedDetach{id, d.detaching() && e.machine.overdue(id, e.forceDetachAfter)})
 		}
 	}
-	// Azure would refuse this, and the refusal would cost a write that the detach needs.
-	if stuck := slices.IndexFunc(e.vm.disks, func(d listedDisk) bool { return d.detaching() && !p.detaches(d.id) }); stuck >= 0 && len(p.attach) > 0 {
-		return plan{}, cloud.Errorf(cloud.Precondition, "VM %s takes no disk until the unfinished detach of disk %s has succeeded; "+
-			"Kubernetes repeats that for a volume, and for any other disk run az vm disk detach", e.vm.place, value(e.vm.disks[stuck].entry.Name))
+	if len(p.attach) > 0 && slices.ContainsFunc(e.vm.disks, func(d listedDisk) bool { return d.detaching() && !p.detaches(d.id) }) {
+		p.repairs = true
 	}
 	return p, e.assignLUNs(p.attach, fresh, change.Recorded)
 }

@@ -258,17 +258,48 @@ func TestFailedAttachIsBlamedAndThenRepaired(t *testing.T) {
 	})
 }
 
-func TestFailedDetachIsFinishedBeforeAnyAttach(t *testing.T) {
-	r := newRig(t, rigOptions{})
-	vm, a := r.vms[0], r.disk("a")
-	r.apply(vm, r.attaching(a))
-	r.inject(sim.Fault{Kind: sim.FailInOperation, Operation: sim.ChangeDisks, Times: 1})
-	r.wantError(r.try(vm, detaching(a)), cloud.Uncertain)
-	r.wantError(r.try(vm, r.attaching(r.disk("b"))), cloud.Precondition, "unfinished detach of disk a")
-	r.wantEqual("writes to the VM", r.sim.Calls().Counts().Of(sim.ChangeDisks), 2)
+// withFailedDetach returns a disk whose every detach fails until the faults are cleared.
+func (r *rig) withFailedDetach(vm sim.VM) cloud.Volume {
+	r.t.Helper()
+	stuck := r.disk("stuck")
+	r.apply(vm, r.attaching(stuck))
+	r.inject(sim.Fault{Kind: sim.FailInOperation, Target: string(stuck.Disk)})
+	r.wantError(r.try(vm, detaching(stuck)), cloud.Uncertain)
+	return stuck
+}
 
-	r.wantError(r.try(vm, r.attaching(a)), cloud.Busy, "finished first")
-	r.apply(vm, r.attaching(a))
+func TestDetachThatKeepsFailingHoldsUpNoOtherDisk(t *testing.T) {
+	r := newRig(t, rigOptions{})
+	vm := r.vms[0]
+	r.withFailedDetach(vm)
+	// The operation fails on the one disk, and the reading that follows confirms the other.
+	r.wantError(r.try(vm, r.attaching(r.disk("b"))), cloud.Uncertain, "stuck")
+	r.wantEqual("confirmed disks", confirmedOn(r.edit(vm).VM()), "[b@1]")
+	r.wantEqual("disks", r.plugged(vm), "[b@1 stuck@0]")
+
+	r.sim.SetRole("*", "!*/virtualMachines/write")
+	r.wantError(r.try(vm, r.attaching(r.disk("c"))), cloud.Precondition, "'stuck'", "az vm disk detach")
+}
+
+func TestAttachBesideAFailedDetachSparesThatDiskOnceItIsBack(t *testing.T) {
+	r := newRig(t, rigOptions{})
+	vm := r.vms[0]
+	stuck, edit := r.withFailedDetach(vm), r.edit(vm)
+	r.sim.Faults().Clear()
+	r.must(r.sim.Detach(stuck.Disk, vm.ID))
+	r.must(r.sim.Attach(stuck.Disk, vm.ID))
+	_, err := edit.Apply(r.ctx, r.attaching(r.disk("b")))
+	r.wantError(err, cloud.Busy, "PreconditionFailed")
+	r.wantEqual("disks", r.plugged(vm), "[stuck@0]")
+}
+
+func TestFailedDetachIsFinishedBeforeThatDiskIsAttachedAgain(t *testing.T) {
+	r := newRig(t, rigOptions{})
+	vm := r.vms[0]
+	stuck := r.withFailedDetach(vm)
+	r.sim.Faults().Clear()
+	r.wantError(r.try(vm, r.attaching(stuck)), cloud.Busy, "finished first")
+	r.apply(vm, r.attaching(stuck))
 	r.wantEqual("disks", len(r.plugged(vm)), 1)
 }
 

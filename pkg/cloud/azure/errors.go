@@ -107,6 +107,8 @@ func (e *armError) classify(write bool) (kind cloud.Kind, nextStep string) {
 		return cloud.Busy, willRetry + " after the other change"
 	case e.Code == "OperationNotAllowed" && e.Target == "dataDisks":
 		return cloud.Exhausted, "run the pod on another node, or use a larger VM size"
+	case e.Code == "AttachDiskWhileBeingDetached":
+		return cloud.Precondition, "Kubernetes repeats the unfinished detach of a volume, and for any other disk run az vm disk detach"
 	case e.Code == "QuotaExceeded":
 		return cloud.Exhausted, "raise the subscription's quota, or delete unused disks"
 	case e.status == 0:

@@ -35,7 +35,8 @@ func (e *vmEdit) writeCall(place vmPlace, update bool) call {
 
 // send starts the operation. It prefers attachDetachDataDisks, which carries only
 // the change, and tries the other way if the cloud or the role refuses one. Only an
-// update is known to repeat a failed attach.
+// update is known to repeat a failed attach, or to attach beside a failed detach: it
+// keeps that disk's mark, and If-Match shows that the mark is current.
 func (e *vmEdit) send(ctx context.Context, p plan) (call, exchange, error) {
 	place := e.vm.place
 	update := p.repairs || e.usesUpdates(place)
