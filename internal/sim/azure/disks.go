@@ -84,6 +84,17 @@ func (c *Cloud) store(id string) map[string]*disk {
 
 func (d *disk) copying() bool { return time.Now().Before(d.copied) }
 
+func (d *disk) accessState() string {
+	switch {
+	case !d.copying():
+		return "Available"
+	case d.Properties.CreationData.InstantAccessMinutes > 0:
+		return "InstantAccess"
+	default:
+		return "Pending"
+	}
+}
+
 // fileBytes stops short of 16 TiB, which is more than a file on ext4 can have.
 func (d *disk) fileBytes() int64 { return min(d.Properties.SizeGiB, 16383) * gib }
 
@@ -102,6 +113,9 @@ func (d *disk) json(holders []*machine) object {
 		properties["completionPercent"] = 40.5
 	} else if !d.copied.IsZero() {
 		properties["completionPercent"] = 100
+	}
+	if isSnapshot(d.id) {
+		properties["snapshotAccessState"] = d.accessState()
 	}
 	var managers []string
 	for _, vm := range holders {

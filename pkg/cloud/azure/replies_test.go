@@ -116,3 +116,22 @@ func TestListGoesOnFromThePageThatFailed(t *testing.T) {
 		t.Errorf("got %d volumes and %v after %d calls", len(volumes), err, calls.Load())
 	}
 }
+
+func TestSnapshotIsReadyOnlyWhileAzureCanRestoreIt(t *testing.T) {
+	const instant = `"creationData": {"instantAccessDurationMinutes": 60}, "completionPercent": 40, `
+	for properties, want := range map[string]bool{
+		instant + `"snapshotAccessState": "InstantAccess"`: true,
+		instant + `"snapshotAccessState": "Pending"`:       false,
+		`"snapshotAccessState": "Pending"`:                 false,
+		`"completionPercent": 40`:                          false,
+		`"completionPercent": 100`:                         true,
+		`"incremental": true`:                              true,
+	} {
+		b := backendOn(t, func(w http.ResponseWriter, _ *http.Request) {
+			_, _ = fmt.Fprintf(w, `{"properties": {"provisioningState": "Succeeded", %s}}`, properties)
+		})
+		if got, err := b.GetSnapshot(t.Context(), sampleCompute+"snapshots/a"); err != nil || got.Ready != want {
+			t.Errorf("%s: got ready %t and %v", properties, got.Ready, err)
+		}
+	}
+}

@@ -30,6 +30,9 @@ func (s diskSnapshot) bytes() int64 {
 // copied is true once any background copy has ended.
 func (s diskSnapshot) copied() bool {
 	p := s.properties()
+	if state := value(p.SnapshotAccessState); state == armcompute.SnapshotAccessStatePending || state == armcompute.SnapshotAccessStateInstantAccess {
+		return false
+	}
 	return s.succeeded() && p.CopyCompletionError == nil && (p.CompletionPercent == nil || *p.CompletionPercent >= 100)
 }
 
@@ -37,9 +40,9 @@ func (s diskSnapshot) fromAnotherRegion() bool {
 	return value(value(s.properties().CreationData).CreateOption) == armcompute.DiskCreateOptionCopyStart
 }
 
+// ready goes by the access state, since instant access can run out before the copy ends.
 func (s diskSnapshot) ready() bool {
-	instant := value(value(s.properties().CreationData).InstantAccessDurationMinutes) > 0
-	return s.copied() || s.succeeded() && instant
+	return s.copied() || s.succeeded() && value(s.properties().SnapshotAccessState) == armcompute.SnapshotAccessStateInstantAccess
 }
 
 // source is the disk. For a copy from another region, only the tag tells.
