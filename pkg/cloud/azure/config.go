@@ -24,7 +24,7 @@ import (
 type config struct {
 	home     resourceGroup
 	location string
-	// edgeZone and edgeZoneType are the extended location of new disks.
+	// edgeZone and edgeZoneType are the extended location of new disks and snapshots.
 	edgeZone, edgeZoneType string
 	// mayLackScaleSets is true if the config says that the nodes are in none.
 	mayLackScaleSets bool

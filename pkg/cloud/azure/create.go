@@ -294,10 +294,15 @@ func (b *backend) diskBody(o order) armcompute.Disk {
 	if o.site.zone != "" && !class.sku.zoneRedundant() {
 		body.Zones = []*string{&o.site.zone}
 	}
-	if b.config.edgeZone != "" {
-		body.ExtendedLocation = &armcompute.ExtendedLocation{Name: &b.config.edgeZone, Type: new(armcompute.ExtendedLocationTypes(b.config.edgeZoneType))}
-	}
+	body.ExtendedLocation = b.extendedLocation()
 	return body
+}
+
+func (b *backend) extendedLocation() *armcompute.ExtendedLocation {
+	if b.config.edgeZone == "" {
+		return nil
+	}
+	return &armcompute.ExtendedLocation{Name: &b.config.edgeZone, Type: new(armcompute.ExtendedLocationTypes(b.config.edgeZoneType))}
 }
 
 // volumeContext holds every parameter, as the official driver's does, so that either

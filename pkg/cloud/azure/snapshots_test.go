@@ -161,3 +161,14 @@ func TestFailedCopyIsSentAgainEvenIfItsSourceIsGone(t *testing.T) {
 	r.must(r.DeleteVolume(r.ctx, source.ID))
 	r.wantEqual("trouble and readiness", []any{r.create(clone).Trouble, r.snapshot("s", source, nil).Ready}, []any{"", true})
 }
+
+func TestSnapshotStaysInTheEdgeZoneUnlessItGoesToAnotherRegion(t *testing.T) {
+	r := newRig(t, rigOptions{})
+	r.configure(map[string]any{"extendedLocationName": "losangeles"})
+	r = r.restarted(azure.Options{})
+	a := r.disk("a")
+	near, far := r.snapshot("near", a, nil), r.snapshot("far", a, cloud.Parameters{"location": "northeurope"})
+	const name = "extendedLocation.name"
+	r.wantEqual("edge zones", []any{r.field(a.ID, name), r.field(near.ID, name), r.field(far.ID, name), r.field(far.ID, "location")},
+		[]any{"losangeles", "losangeles", nil, "northeurope"})
+}

@@ -168,10 +168,11 @@ func (o snapshotOrder) body(location string, source resourceID) armcompute.Snaps
 	creation := &armcompute.CreationData{
 		CreateOption: new(armcompute.DiskCreateOptionCopy), SourceResourceID: new(source.String()), InstantAccessDurationMinutes: optional(class.instantMinutes),
 	}
+	edgeZone := o.extendedLocation()
 	if source.kind == snapshotType {
-		creation.CreateOption, creation.InstantAccessDurationMinutes = new(armcompute.DiskCreateOptionCopyStart), nil
+		creation.CreateOption, creation.InstantAccessDurationMinutes, edgeZone = new(armcompute.DiskCreateOptionCopyStart), nil, nil
 	}
-	return armcompute.Snapshot{Location: &location, Tags: o.tags.forSDK(), Properties: &armcompute.SnapshotProperties{
+	return armcompute.Snapshot{Location: &location, ExtendedLocation: edgeZone, Tags: o.tags.forSDK(), Properties: &armcompute.SnapshotProperties{
 		CreationData: creation, Incremental: optional(class.incremental), DataAccessAuthMode: optional(class.authMode),
 		NetworkAccessPolicy: optional(class.access()), PublicNetworkAccess: optional(class.publicAccess), DiskAccessID: optional(class.diskAccess),
 	}}
