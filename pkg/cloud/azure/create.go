@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"maps"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -306,12 +307,15 @@ func (b *backend) extendedLocation() *armcompute.ExtendedLocation {
 }
 
 // volumeContext holds every parameter, as the official driver's does, so that either
-// can serve the volume. That driver minds the letter case of values.
+// can serve the volume. That driver minds spaces, empty numbers and the letter case of values.
 func (o order) volumeContext(disk managedDisk) cloud.VolumeContext {
 	context := cloud.VolumeContext{}
-	maps.Copy(context, o.Parameters)
-	for written, text := range o.Mutable {
-		replaceKey(context, strings.TrimSpace(written), text)
+	for _, given := range []cloud.Parameters{o.Parameters, o.Mutable} {
+		for _, written := range slices.Sorted(maps.Keys(given)) {
+			if text := strings.TrimSpace(given[written]); text != "" {
+				replaceKey(context, strings.TrimSpace(written), text)
+			}
+		}
 	}
 	maps.DeleteFunc(context, func(written, _ string) bool {
 		key, _ := performanceKeys.Find(written)
@@ -320,8 +324,8 @@ func (o order) volumeContext(disk managedDisk) cloud.VolumeContext {
 	facts := disk.facts()
 	context["skuName"], context[requestedSizeKey] = string(facts.sku), strconv.FormatInt(facts.sizeGiB, 10)
 	for written, text := range context {
-		if strings.EqualFold(written, "cachingMode") && text != "" {
-			mode, _ := oneOf(cachingModes...)(strings.TrimSpace(text))
+		if strings.EqualFold(written, "cachingMode") {
+			mode, _ := oneOf(cachingModes...)(text)
 			context[written] = string(mode)
 		}
 	}

@@ -84,6 +84,12 @@ func TestMutableParametersOverrideTheClassInDiskAndContext(t *testing.T) {
 		cloud.VolumeContext{"skuName": "PremiumV2_LRS", "DiskIOPSReadWrite": "4000", "cachingmode": "None", "fstype": "xfs", "requestedsizegib": "10"})
 }
 
+func TestContextHoldsOnlyWhatTheOfficialDriverCanRead(t *testing.T) {
+	r := newRig(t, rigOptions{})
+	r.wantEqual("context", r.create(order("a", 1, cloud.Parameters{"maxShares": "", " cachingMode": "none ", "fsType": " xfs"})).Context,
+		cloud.VolumeContext{"skuName": "StandardSSD_LRS", "cachingMode": "None", "fsType": "xfs", "requestedsizegib": "1"})
+}
+
 func TestBadRequestIsRefusedBeforeAnyCall(t *testing.T) {
 	r := newRig(t, rigOptions{})
 	for word, parameters := range map[string]cloud.Parameters{
