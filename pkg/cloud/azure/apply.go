@@ -62,6 +62,8 @@ func (e *vmEdit) Apply(ctx context.Context, change cloud.DiskChange) (cloud.VM, 
 	if agrees {
 		e.machine.observe(shown)
 	}
+	// With no operation to follow, the reply is only a list, and the VM has to confirm it.
+	agrees = agrees && accepted.startsOperation()
 	waiting, stop := e.untilForceIsDue(ctx, p)
 	defer stop()
 	if _, err := e.client.follow(waiting, of, accepted); err != nil {

@@ -31,11 +31,15 @@ func (c *client) write(ctx context.Context, of call, send func(context.Context) 
 	return c.follow(ctx, of, accepted)
 }
 
+func (e exchange) startsOperation() bool {
+	return e.header.Get("Azure-AsyncOperation") != "" || e.header.Get("Location") != ""
+}
+
 // follow polls the operation that a write has started. An error that is not the
 // operation's own is Uncertain, since the operation goes on.
 func (c *client) follow(ctx context.Context, of call, accepted exchange) (output []byte, err error) {
 	statusURL, monitorURL := accepted.header.Get("Azure-AsyncOperation"), accepted.header.Get("Location")
-	if statusURL == "" && monitorURL == "" {
+	if !accepted.startsOperation() {
 		if accepted.status == http.StatusAccepted {
 			return nil, cloud.Errorf(cloud.Uncertain, "Azure accepted the request to %s, but gave no way to follow it; %s", of.doing, willRetry)
 		}

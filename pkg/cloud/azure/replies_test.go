@@ -135,3 +135,27 @@ func TestSnapshotIsReadyOnlyWhileAzureCanRestoreIt(t *testing.T) {
 		}
 	}
 }
+
+func TestReplyThatListsADiskButNamesNoOperationProvesNoAttach(t *testing.T) {
+	const listed = `{"dataDisks": [{"lun": 0, "name": "a", "managedDisk": {"id": "` + sampleCompute + `disks/a"}}]}`
+	var written atomic.Bool
+	b := backendOn(t, func(w http.ResponseWriter, r *http.Request) {
+		state, profile := "Succeeded", "{}"
+		if r.Method == http.MethodPost {
+			written.Store(true)
+			_, _ = w.Write([]byte(listed))
+			return
+		} else if written.Load() {
+			state, profile = "Updating", listed
+		}
+		_, _ = fmt.Fprintf(w, `{"properties": {"vmId": "11111111-1111-1111-1111-111111111111", "provisioningState": %q, "storageProfile": %s}}`, state, profile)
+	})
+	edit, err := b.EditVM(t.Context(), cloud.VMRef{ID: sampleCompute + "virtualMachines/a"})
+	if err != nil {
+		t.Fatal(err)
+	}
+	_, err = edit.Apply(t.Context(), cloud.DiskChange{Attach: []cloud.Attachment{{Disk: cloud.DiskID(strings.ToLower(sampleCompute + "disks/a"))}}})
+	if cloud.KindOf(err) != cloud.Uncertain || !written.Load() {
+		t.Errorf("got %v", err)
+	}
+}
