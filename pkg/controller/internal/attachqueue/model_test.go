@@ -21,6 +21,8 @@ type model struct {
 	refuse, lose func(cloud.DiskChange) error
 	// stuck VMs never become ready for a write.
 	stuck map[cloud.VMID]bool
+	// shareable is what a reading says of every disk.
+	shareable bool
 
 	mu      sync.Mutex
 	holders map[cloud.DiskID]cloud.VMID
@@ -36,7 +38,7 @@ func newModel(slots int) (*model, *Queues) {
 }
 
 func (m *model) PrepareAttach(_ context.Context, request cloud.AttachRequest) (cloud.Attachment, error) {
-	attachment := cloud.Attachment{Disk: cloud.DiskID(request.Volume)}
+	attachment := cloud.Attachment{Disk: cloud.DiskID(request.Volume), Shareable: m.shareable}
 	if holder := m.holder(attachment.Disk); holder != "" {
 		attachment.Holders = []cloud.VMID{holder}
 	}

@@ -174,10 +174,11 @@ func TestOneBadDiskFailsAlone(t *testing.T) {
 		spoil  func(*model)
 		writes int
 	}{
-		"named by the cloud":  {refuseWith(cloud.Blame(bad, errors.New("bad"))), 2},
-		"found by inspection": {func(m *model) { m.holders[bad] = "other" }, 2},
-		"found by halving":    {refuseWith(errors.New("bad")), 9},
-		"that looks passing":  {refuseWith(cloud.Errorf(cloud.Unavailable, "bad")), 11},
+		"named by the cloud":     {refuseWith(cloud.Blame(bad, errors.New("bad"))), 2},
+		"found by inspection":    {func(m *model) { m.holders[bad] = "other" }, 2},
+		"shared behind our back": {func(m *model) { m.holders[bad], m.shareable = "other", true }, 2},
+		"found by halving":       {refuseWith(errors.New("bad")), 9},
+		"that looks passing":     {refuseWith(cloud.Errorf(cloud.Unavailable, "bad")), 11},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {

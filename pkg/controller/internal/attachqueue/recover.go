@@ -88,12 +88,14 @@ func (b *batch) faultOf(t *Ticket, writeErr error) error {
 	request := t.attach.Request
 	request.Inspect = true
 	disk, err := b.lane.queues.Cloud.PrepareAttach(t.wanted, request)
+	// The caller has not weighed the holders of a disk that only now turns out to be shared.
+	shared := disk.Shareable && t.attach.Shareable
 	switch {
 	case isPassing(err):
 		return nil
 	case err != nil:
 		return err
-	case !disk.Shareable && slices.ContainsFunc(disk.Holders, func(vm cloud.VMID) bool { return vm != b.lane.vm.ID }):
+	case !shared && slices.ContainsFunc(disk.Holders, func(vm cloud.VMID) bool { return vm != b.lane.vm.ID }):
 		return writeErr
 	}
 	t.attach.Attachment = disk
