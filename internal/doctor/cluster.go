@@ -15,7 +15,7 @@ import (
 )
 
 // patience is how long a step may take, without an error, before it counts as stuck.
-const patience = 2 * time.Minute
+var patience = 2 * time.Minute
 
 // cluster is Kubernetes at one moment. It is not changed once it is indexed.
 type cluster struct {

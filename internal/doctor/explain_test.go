@@ -200,6 +200,26 @@ func TestAnErrorOnRecordIsShownWhenNoPlainerCauseIsFound(t *testing.T) {
 	})
 }
 
+func TestALongWaitWithoutAnErrorIsAProblem(t *testing.T) {
+	w := healthyWorld(t, clouds.Azure())
+	w.addClaim("unscheduled", "fast")
+	w.addPod("unscheduled", "unscheduled", "")
+	w.addClaim("unprovisioned", "fast")
+	w.addPod("unprovisioned", "unprovisioned", "")
+	w.selectNode("unprovisioned", "node-1")
+	w.addBoundClaim("unasked", w.vms[0])
+	w.addPod("unasked", "unasked", "nodeName: node-1")
+	w.addWaitingPod("unattached", w.vms[0])
+	w.explain("pod/unasked").expectNothing()
+	w.explain("pod/unattached").expectNothing()
+
+	doctor.LosePatience(t)
+	w.explain("pod/unscheduled").expectOnly(doctor.CheckScheduling, "default-scheduler has not taken it up")
+	w.explain("pod/unprovisioned").expectOnly(doctor.CheckProvision, "no error is on record", "-c provisioner")
+	w.explain("pod/unasked").expectEnd("attachment", doctor.LinkBroken).expectOnly(doctor.CheckAttachment, "kube-controller-manager")
+	w.explain("pod/unattached").expectEnd("attachment", doctor.LinkBroken).expectOnly(doctor.CheckAttachment, "with no error", "-c attacher")
+}
+
 func TestKubeletsErrorsAreSortedIntoDeviceAndMount(t *testing.T) {
 	w := healthyWorld(t, clouds.Azure())
 	for name, test := range map[string]struct{ message, link string }{

@@ -118,6 +118,10 @@ func TestTheSnapshotCRDsAndControllerAreLookedFor(t *testing.T) {
 	w.doctor().expectProblems(0).expect(doctor.Note, doctor.CheckSnapshotAPI, "snapshot controller")
 	w.create("{apiVersion: coordination.k8s.io/v1, kind: Lease, metadata: {name: snapshot-controller-leader, namespace: kube-system}, spec: {renewTime: %s}}", asJSON(metav1.NowMicro()))
 	w.doctor().expectNothing()
+	w.create("{apiVersion: snapshot.storage.k8s.io/v1, kind: VolumeSnapshot, metadata: {name: ignored, namespace: default}}")
+	w.doctor().expectNothing()
+	doctor.LosePatience(t)
+	w.doctor().expectOnly(doctor.CheckSnapshotAPI, "default/ignored", "never been given a status")
 }
 
 // Scripts depend on these names. docs/commands.md lists them.
