@@ -113,6 +113,7 @@ func (c *controller) proveDeleted(ctx context.Context, vm cloud.VMID, attachment
 		case cloud.KindOf(err) == cloud.NotFound: // Gone or hidden: no evidence either way.
 		case err != nil:
 			return fmt.Errorf("the disk of VolumeAttachment %s cannot be read (%w)", va.Name, err)
+		case len(disk.Holders) == 0 && disk.HoldersInDoubt: // It would look free on a hidden VM too.
 		case len(disk.Holders) == 0:
 			// A disk that is being detached has no holder whether the VM lives or not.
 			proven = proven || va.DeletionTimestamp == nil

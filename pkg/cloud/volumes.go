@@ -70,6 +70,9 @@ type Volume struct {
 	Reach []Topology
 	// Holders are the VMs that have the disk attached.
 	Holders []VMID
+	// HoldersInDoubt is true if the disk keeps no record of its own use, so that a
+	// VM which the account cannot see may have it too. PrepareAttach settles that.
+	HoldersInDoubt bool
 	// Shareable is true if several VMs can hold the disk at once.
 	Shareable bool
 	// Trouble says why the disk cannot be used at present, if the cloud knows.

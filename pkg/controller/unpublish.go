@@ -29,12 +29,12 @@ func (s *service) unpublish(wanted context.Context, volume cloud.VolumeID, node 
 		return ignoreNotFound(err)
 	}
 	if node == "" {
-		return s.detachFromHolders(wanted, disk, s.isNode)
+		return s.detachFromHolders(wanted, volume, s.isNode)
 	}
 	isTheNode := func(vm cloud.VM) bool { return includes(vm.NodeIDs, node) }
 	vm, err := s.vms.find(wanted, node)
 	if kind := cloud.KindOf(err); kind == cloud.NotFound || kind == cloud.Precondition {
-		return s.detachFromHolders(wanted, disk, isTheNode)
+		return s.detachFromHolders(wanted, volume, isTheNode)
 	} else if err != nil {
 		return err
 	}
@@ -42,7 +42,7 @@ func (s *service) unpublish(wanted context.Context, volume cloud.VolumeID, node 
 	switch {
 	case isNotFound(err):
 		s.vms.forget(node)
-		if err = s.detachFromHolders(wanted, disk, isTheNode); err == nil {
+		if err = s.detachFromHolders(wanted, volume, isTheNode); err == nil {
 			s.slots.remove(vm, disk)
 		}
 	case err == nil && !written:
@@ -68,12 +68,12 @@ func (s *service) detach(wanted context.Context, vm cloud.VMRef, disk cloud.Disk
 // detachFromHolders starts from the disk, for when the node ID leads to no one
 // VM. Finding no VM proves nothing, since lost rights look the same: each holder
 // must be read, and then detached or shown to be another VM.
-func (s *service) detachFromHolders(wanted context.Context, disk cloud.DiskID, meant func(cloud.VM) bool) error {
-	volume, err := s.backend.GetVolume(wanted, cloud.VolumeID(disk))
+func (s *service) detachFromHolders(wanted context.Context, volume cloud.VolumeID, meant func(cloud.VM) bool) error {
+	disk, holders, err := s.provenHolders(wanted, volume)
 	if err != nil {
 		return ignoreNotFound(err)
 	}
-	for _, holder := range volume.Holders {
+	for _, holder := range holders {
 		vm, err := s.vms.read(wanted, holder)
 		if err != nil {
 			return cloud.Errorf(cloud.Unavailable,
@@ -91,6 +91,16 @@ func (s *service) detachFromHolders(wanted context.Context, disk cloud.DiskID, m
 		}
 	}
 	return nil
+}
+
+// provenHolders returns every VM that has a volume's disk, in sight or not.
+func (s *service) provenHolders(ctx context.Context, id cloud.VolumeID) (cloud.DiskID, []cloud.VMID, error) {
+	volume, err := s.backend.GetVolume(ctx, id)
+	if err != nil || !volume.HoldersInDoubt || len(volume.Holders) > 0 {
+		return volume.Disk, volume.Holders, err
+	}
+	attachment, err := s.backend.PrepareAttach(ctx, cloud.AttachRequest{Volume: id, Inspect: true})
+	return attachment.Disk, attachment.Holders, err
 }
 
 // confirmReleased checks a VM's word that it lacks the disk against the disk's own.

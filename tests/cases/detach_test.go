@@ -8,6 +8,9 @@ import (
 
 	"github.com/berth-csi/berth/internal/sim"
 	"github.com/berth-csi/berth/internal/sim/clouds"
+	"github.com/berth-csi/berth/internal/sim/rig"
+	vcsim "github.com/berth-csi/berth/internal/sim/vsphere"
+	"github.com/berth-csi/berth/pkg/cloud"
 )
 
 func TestDetachFromADeletedVMEndsAndTheDiskMovesOn(t *testing.T) {
@@ -47,6 +50,42 @@ func TestVMThatCannotBeSeenDoesNotProveADetach(t *testing.T) {
 		must(t, l.Detach(l.ctx, volume, vm.NodeID))
 		l.wantHolders(volume)
 	})
+}
+
+func TestInTreeDiskOfAVMThatIsNotFoundIsDetachedOnlyOnProof(t *testing.T) {
+	t.Parallel()
+	l := newLab(t, clouds.VSphere(), sim.Options{VMs: 3})
+	var volumes []rig.Volume
+	for _, vm := range l.vms {
+		disk, err := l.cloud.(*vcsim.Cloud).CreateVMDK(vcsim.SharedDatastore, "kubevols/"+vm.Name+".vmdk", rig.GiB)
+		must(t, err)
+		must(t, l.cloud.Attach(disk.ID, vm.ID))
+		volumes = append(volumes, rig.Volume{ID: cloud.VolumeID(disk.ID)})
+	}
+	hidden, emptied, destroyed := l.vms[0], l.vms[1], l.vms[2]
+	// A VM that is off holds no file lock, so nothing that can be read tells of it.
+	must(t, l.cloud.SetPower(hidden.ID, cloud.PoweredOff))
+	must(t, l.cloud.HideVM(hidden.ID, true))
+	must(t, l.cloud.Detach(cloud.DiskID(volumes[1].ID), emptied.ID))
+	must(t, l.cloud.DeleteVM(emptied.ID))
+	must(t, l.cloud.DeleteVM(destroyed.ID))
+
+	remove := l.cloud.Faults().Inject(sim.Fault{Kind: sim.ServerError, Operation: sim.UpdateDisk})
+	wantError(t, l.Detach(l.ctx, volumes[0], hidden.NodeID), codes.Unavailable, "register")
+	remove()
+	for range 2 {
+		wantError(t, l.Detach(l.ctx, volumes[0], hidden.NodeID), codes.Unavailable, string(hidden.ID))
+		must(t, l.Detach(l.ctx, volumes[1], emptied.NodeID))
+		must(t, l.Detach(l.ctx, volumes[2], destroyed.NodeID))
+		l.restart()
+	}
+	must(t, l.cloud.HideVM(hidden.ID, false))
+	must(t, l.Detach(l.ctx, volumes[0], hidden.NodeID))
+	for _, disk := range l.cloud.Disks() {
+		if len(disk.Holders) > 0 {
+			t.Errorf("%s still has the holders %v", disk.ID, disk.Holders)
+		}
+	}
 }
 
 func TestStaleReadOfAVMProvesNeitherDetachNorAttach(t *testing.T) {

@@ -10,7 +10,7 @@ import (
 )
 
 func (b *backend) volumeOf(d disk, holders []cloud.VMID) cloud.Volume {
-	volume := cloud.Volume{ID: cloud.VolumeID(d.id), Disk: d.id, Name: d.name, Bytes: d.bytes, Created: d.created, Holders: holders}
+	volume := cloud.Volume{ID: cloud.VolumeID(d.id), Disk: d.id, Name: d.name, Bytes: d.bytes, Created: d.created, Holders: holders, HoldersInDoubt: d.unregistered}
 	if name, ours := b.ownName(d); ours {
 		volume.Name, volume.Cluster = name, b.cluster
 	} else if !isUnfinished(d.name) {
