@@ -51,11 +51,12 @@ func (c *call) queryFileLock(request *types.QueryFileLockInfo) (any, error) {
 	if !isData || d == nil || store.spec.Type == "vsan" {
 		return types.FileLockInfoResult{Fault: localized(fileNotFound(request.Path))}, nil
 	}
-	var result types.FileLockInfoResult
+	// The API reference promises one entry for one path, and makes no exception for a free file.
+	lock := types.FileLockInfo{FilePath: request.Path, Mac: "00:00:00:00:00:00"}
 	for _, holder := range d.holders {
 		if holder.on {
-			result.LockInfo = append(result.LockInfo, types.FileLockInfo{FilePath: request.Path, Host: holder.host.name, WorldName: "vmx", LockMode: "Exclusive"})
+			lock = types.FileLockInfo{FilePath: request.Path, Host: holder.host.name, WorldName: "vmx", LockMode: "Exclusive"}
 		}
 	}
-	return result, nil
+	return types.FileLockInfoResult{LockInfo: []types.FileLockInfo{lock}}, nil
 }

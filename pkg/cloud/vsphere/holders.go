@@ -68,12 +68,17 @@ func (d disk) isLocked(ctx context.Context) (bool, error) {
 			// Any host will do, and a retry may well pick another.
 			Host: &hosts[rand.N(len(hosts))],
 		})
-		return err == nil && len(response.Returnval.LockInfo) > 0, err
+		return err == nil && slices.ContainsFunc(response.Returnval.LockInfo, hasOwner), err
 	})
 	if cloud.KindOf(err) == cloud.Unavailable && !isFault[types.BaseFileFault](err) {
 		return false, fmt.Errorf("cannot tell whether %s is in use: %w", d.id, err)
 	}
 	return locked, nil
+}
+
+// hasOwner tells a lock from the entry of a free file, whose owner is blank or all zeros.
+func hasOwner(lock types.FileLockInfo) bool {
+	return strings.Trim(lock.WorldName+lock.Mac+lock.OwnerId, "0:-") != ""
 }
 
 // holdersOn makes no call per disk.
