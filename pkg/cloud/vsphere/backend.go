@@ -71,8 +71,9 @@ func New(ctx context.Context, options Options) (cloud.Backend, error) {
 		paths:   pathMap{records: records, migrations: options.Migrations},
 		work:    newWorkGroup(),
 	}
+	lockOut := &lockOutGuard{}
 	for _, server := range settings.VCenters {
-		b.vCenters = append(b.vCenters, newVCenter(server, options, b.work, len(settings.VCenters) > 1))
+		b.vCenters = append(b.vCenters, newVCenter(server, options, b.work, lockOut, len(settings.VCenters) > 1))
 	}
 	return b, nil
 }

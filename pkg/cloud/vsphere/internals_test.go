@@ -131,12 +131,15 @@ func TestLoginsNeverReachTheLockOut(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
-				var gate loginGate
+				var vc vCenter
+				var guard lockOutGuard
 				var tries []int
 				for second := range 3600 {
-					if with := (credentials{"user", config.NewPassword(password(second))}); gate.admit(with) == nil {
-						gate.record(with, cloud.Errorf(cloud.Unauthenticated, "refused"))
-						tries = append(tries, second)
+					if with := (credentials{"user", config.NewPassword(password(second))}); vc.logins.admit(with) == nil {
+						vc.logins.record(with, vc.classify(guard.try(t.Context(), with.user, func() error {
+							tries = append(tries, second)
+							return faultError{types.LocalizedMethodFault{Fault: &types.InvalidLogin{}}}
+						}), reads))
 					}
 					time.Sleep(time.Second)
 				}

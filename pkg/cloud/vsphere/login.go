@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
+	"sync"
 	"time"
 
 	"github.com/vmware/govmomi/vim25"
@@ -12,6 +14,7 @@ import (
 
 	"github.com/berth-csi/berth/pkg/cloud"
 	"github.com/berth-csi/berth/pkg/cloud/vsphere/internal/config"
+	"github.com/berth-csi/berth/pkg/internal/keylock"
 )
 
 // By default, single sign-on locks an account at the fifth refusal in three minutes.
@@ -27,31 +30,25 @@ type credentials struct {
 	password config.Password
 }
 
-// loginGate keeps a wrong password from locking the account. Changed credentials
-// are tried at once, while the window has room.
+// loginGate spaces out the tries of credentials that one vCenter has refused.
+// Changed credentials are let through at once.
 type loginGate struct {
-	refused  credentials
-	cause    error
-	pause    time.Duration
-	refusals []time.Time
+	refused credentials
+	cause   error
+	pause   time.Duration
+	next    time.Time
 }
 
 // admit returns the last refusal if it is too early for another try.
 func (g *loginGate) admit(with credentials) error {
-	if g.cause == nil {
-		return nil
-	}
-	var next time.Time
-	if with == g.refused {
-		next = g.refusals[len(g.refusals)-1].Add(g.pause)
-	}
-	if reopens := g.refusals[0].Add(lockOutWindow); len(g.refusals) == maxRefusals && reopens.After(next) {
-		next = reopens
-	}
-	if wait := time.Until(next); wait > 0 {
-		return fmt.Errorf("%w (the next try is in %s, so as not to lock the account)", g.cause, wait.Round(time.Second))
+	if wait := time.Until(g.next); with == g.refused && wait > 0 {
+		return tooEarly(g.cause, wait)
 	}
 	return nil
+}
+
+func tooEarly(cause error, wait time.Duration) error {
+	return fmt.Errorf("%w (the next try is in %s, so as not to lock the account)", cause, wait.Round(time.Second))
 }
 
 // record takes the outcome of a try.
@@ -66,8 +63,36 @@ func (g *loginGate) record(with credentials, err error) {
 		g.pause = 0
 	}
 	g.refused, g.cause, g.pause = with, err, min(max(2*g.pause, firstPause), longestPause)
-	g.refusals = append(g.refusals, time.Now())
-	g.refusals = g.refusals[max(0, len(g.refusals)-maxRefusals):]
+	g.next = time.Now().Add(g.pause)
+}
+
+// lockOutGuard bounds each user's refused logins on all vCenters together, since
+// linked vCenters, or those in one directory, count against one account.
+type lockOutGuard struct {
+	trying keylock.Set[string]
+	// refusals holds the last few []time.Time of each user, under that user's lock.
+	refusals sync.Map
+}
+
+// try runs logIn, which sends the password, unless one more refusal would be too many.
+func (g *lockOutGuard) try(ctx context.Context, user string, logIn func() error) error {
+	user = strings.ToLower(user)
+	unlock, err := g.trying.Lock(ctx, user)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	stored, _ := g.refusals.Load(user)
+	times, _ := stored.([]time.Time)
+	times = filter(times, func(at time.Time) bool { return time.Since(at) < lockOutWindow })
+	if len(times) >= maxRefusals {
+		return tooEarly(cloud.Errorf(cloud.Unavailable, "%d logins have just been refused; check the user and password in the cloud config", len(times)),
+			lockOutWindow-time.Since(times[0]))
+	}
+	if err = logIn(); isFault[types.BaseInvalidLogin](err) {
+		g.refusals.Store(user, append(times, time.Now()))
+	}
+	return err
 }
 
 func (vc *vCenter) lockLogins(ctx context.Context) (unlock func(), err error) {
@@ -79,8 +104,8 @@ func (vc *vCenter) lockLogins(ctx context.Context) (unlock func(), err error) {
 	}
 }
 
-// session returns the one session, and logs in if there is none. A login runs to
-// its end even if the caller gives up, lest its session or its refusal go unseen.
+// session returns the one session, and logs in if there is none. A caller that
+// gives up does not wait for the login.
 func (vc *vCenter) session(ctx context.Context) (*session, error) {
 	if s, err := vc.current.Load(), vc.checkSilence(); s != nil || err != nil {
 		return s, err
@@ -114,9 +139,10 @@ func (vc *vCenter) session(ctx context.Context) (*session, error) {
 }
 
 // withCredentials makes one try at a login, with the config as it is now. The
-// caller holds the login lock.
-func (vc *vCenter) withCredentials(ctx context.Context, try func(config.VCenter) error) error {
-	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+// caller holds the login lock. A try runs to its end even if the caller gives up,
+// lest its session or its refusal go unseen.
+func (vc *vCenter) withCredentials(ctx context.Context, try func(context.Context, config.VCenter) error) error {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), callTimeout)
 	defer cancel()
 	latest, err := config.Load(ctx, vc.options.Config, vc.options.Secrets)
 	if err != nil {
@@ -131,7 +157,7 @@ func (vc *vCenter) withCredentials(ctx context.Context, try func(config.VCenter)
 	if err := vc.logins.admit(with); err != nil {
 		return err
 	}
-	if err = vc.classify(try(server), reads); err != nil {
+	if err = vc.classify(try(ctx, server), reads); err != nil {
 		err = fmt.Errorf("cannot log in as %s: %w", server.User, err)
 	}
 	vc.logins.record(with, err)
@@ -139,7 +165,7 @@ func (vc *vCenter) withCredentials(ctx context.Context, try func(config.VCenter)
 }
 
 func (vc *vCenter) logIn(ctx context.Context) (s *session, err error) {
-	err = vc.withCredentials(ctx, func(server config.VCenter) error {
+	err = vc.withCredentials(ctx, func(ctx context.Context, server config.VCenter) error {
 		s, err = vc.openSession(ctx, server)
 		return err
 	})
@@ -180,8 +206,12 @@ func (vc *vCenter) openSession(ctx context.Context, server config.VCenter) (_ *s
 		return nil, cloud.Errorf(cloud.Precondition, "%s is %s, not a vCenter with First Class Disks; name the vCenter in the cloud config",
 			vc.name, client.ServiceContent.About.FullName)
 	}
-	login, err := methods.Login(ctx, client, &types.Login{
-		This: *client.ServiceContent.SessionManager, UserName: server.User, Password: server.Password.Reveal(), Locale: "en_US",
+	var login *types.LoginResponse
+	err = vc.lockOut.try(ctx, server.User, func() (err error) {
+		login, err = methods.Login(ctx, client, &types.Login{
+			This: *client.ServiceContent.SessionManager, UserName: server.User, Password: server.Password.Reveal(), Locale: "en_US",
+		})
+		return err
 	})
 	if err != nil {
 		return nil, err

@@ -40,6 +40,8 @@ type vCenter struct {
 	// loggingIn is a lock that can be given up on. It guards logins.
 	loggingIn chan struct{}
 	logins    loginGate
+	// lockOut is shared by all vCenters.
+	lockOut *lockOutGuard
 
 	// ownTasks holds the tasks for which a request of this process is waiting.
 	ownTasks sync.Map
@@ -55,9 +57,9 @@ type vCenter struct {
 	storeTasks     cache[string, []types.TaskInfo]
 }
 
-func newVCenter(server config.VCenter, options Options, work *workGroup, hasPeers bool) *vCenter {
+func newVCenter(server config.VCenter, options Options, work *workGroup, lockOut *lockOutGuard, hasPeers bool) *vCenter {
 	return &vCenter{
-		name: server.Host, server: server, options: options, work: work, hasPeers: hasPeers,
+		name: server.Host, server: server, options: options, work: work, lockOut: lockOut, hasPeers: hasPeers,
 		observe:   options.Observe,
 		log:       options.Logger.With("vcenter", server.Host),
 		loggingIn: make(chan struct{}, 1),

@@ -1,6 +1,7 @@
 package vsphere_test
 
 import (
+	"context"
 	"crypto/x509"
 	"encoding/pem"
 	"fmt"
@@ -10,6 +11,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/vmware/govmomi/vim25/soap"
 
@@ -70,6 +72,45 @@ func TestWrongPasswordIsTriedOnceAndACorrectionIsPickedUp(t *testing.T) {
 	equal(t, "failed logins", l.vc.FailedLogins(), 1)
 	check(t, l.vc.WriteConfig())
 	check(t, l.touch(l.driver))
+}
+
+func TestVCentersThatShareAUserShareItsFewTries(t *testing.T) {
+	l := newLabWith(t, sim.Options{VMs: 1}, vcsim.Settings{})
+	config := "[Labels]\ntopology-categories = " + vcsim.ZoneCategory + "\n"
+	var linked []*vcsim.Cloud
+	for n := range 5 {
+		vc := startVCenter(t, sim.Options{VMs: 1}, vcsim.Settings{Host: fmt.Sprint("127.0.0.", n+2)})
+		linked, config = append(linked, vc), config+vc.ConfigSection()
+		vc.SetPassword("rotated secret")
+	}
+	d := l.another(l.withConfig(config))
+	for range 3 {
+		if _, err := d.FindVM(l.ctx, nodeWithout); err == nil || !strings.Contains(err.Error(), "password") {
+			t.Fatalf("got %v, want an error about the password", err)
+		}
+	}
+	failed := 0
+	for _, vc := range linked {
+		failed += vc.FailedLogins()
+	}
+	equal(t, "failed logins", failed, 3)
+}
+
+func TestRefusedLoginForTagsCountsEvenIfItsCallerHasGone(t *testing.T) {
+	l := newLabWith(t, sim.Options{VMs: 1, Zones: 1}, vcsim.Settings{})
+	check(t, l.touch(l.driver))
+	l.vc.SetPassword("rotated secret")
+	l.vc.Faults().Inject(sim.Fault{Kind: sim.Delay, Operation: sim.Login, Times: 1, Delay: time.Second})
+	ctx, giveUp := context.WithCancel(l.ctx)
+	var asking sync.WaitGroup
+	asking.Go(func() { _, _ = l.Topology(ctx, refOf(l.vms[0])) })
+	l.waitUntil("the login is on its way", func() bool { return l.vc.Faults().Struck(sim.Delay) == 1 })
+	giveUp()
+	asking.Wait()
+	l.waitUntil("the login is refused", func() bool { return l.vc.FailedLogins() == 1 })
+
+	of(l.Topology(l.ctx, refOf(l.vms[0]))).fails(t, cloud.Unauthenticated, "next try")
+	equal(t, "failed logins", l.vc.FailedLogins(), 1)
 }
 
 func TestCertificateIsVerifiedUnlessThatIsTurnedOff(t *testing.T) {

@@ -178,12 +178,14 @@ func (vc *vCenter) logInForTags(ctx context.Context) (*rest.Client, error) {
 		return nil, vc.classify(err, reads)
 	}
 	defer unlock()
-	return client, vc.withCredentials(ctx, func(server config.VCenter) error {
-		err := client.Login(ctx, url.UserPassword(server.User, server.Password.Reveal()))
-		if rest.IsStatusError(err, http.StatusUnauthorized) {
-			return faultError{types.LocalizedMethodFault{Fault: &types.InvalidLogin{}, LocalizedMessage: "the tagging service refused the login"}}
-		}
-		return err
+	return client, vc.withCredentials(ctx, func(ctx context.Context, server config.VCenter) error {
+		return vc.lockOut.try(ctx, server.User, func() error {
+			err := client.Login(ctx, url.UserPassword(server.User, server.Password.Reveal()))
+			if rest.IsStatusError(err, http.StatusUnauthorized) {
+				return faultError{types.LocalizedMethodFault{Fault: &types.InvalidLogin{}, LocalizedMessage: "the tagging service refused the login"}}
+			}
+			return err
+		})
 	})
 }
 
