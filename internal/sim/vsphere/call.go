@@ -118,12 +118,11 @@ func (c *call) operation(usual sim.Operation) sim.Operation {
 }
 
 func readOperation(specs []types.PropertyFilterSpec) sim.Operation {
-	operation := sim.Other
 	for _, spec := range specs {
 		for _, properties := range spec.PropSet {
 			switch {
 			case properties.Type == "Task":
-				operation = sim.Poll
+				return sim.Poll
 			case properties.Type != vmType:
 			case slices.ContainsFunc(spec.ObjectSet, func(start types.ObjectSpec) bool { return start.Obj.Type != vmType }):
 				return sim.List
@@ -132,7 +131,7 @@ func readOperation(specs []types.PropertyFilterSpec) sim.Operation {
 			}
 		}
 	}
-	return operation
+	return sim.Other
 }
 
 // targets returns the IDs of the VMs and disks that the call names.

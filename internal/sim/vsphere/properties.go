@@ -173,8 +173,9 @@ func (s *selection) visit(self ref, skip *bool, specs []types.BaseSelectionSpec)
 	return nil
 }
 
+// follow passes in silence over a property that the caller may not read.
 func (s *selection) follow(from selected, via *types.TraversalSpec) error {
-	if !isA(from.properties, via.Type) || s.visited[step{from.self, via}] || !s.call.visible(from.self) {
+	if !isA(from.properties, via.Type) || s.visited[step{from.self, via}] || s.call.session == nil || !s.call.visible(from.self) {
 		return nil
 	}
 	s.visited[step{from.self, via}] = true
@@ -263,9 +264,6 @@ func (c *call) retrieve(specs []types.PropertyFilterSpec) ([]types.ObjectContent
 				contents = append(contents, *content)
 			}
 		}
-	}
-	if c.session == nil && len(contents) == 0 {
-		return nil, notAuthenticated(c.soap.This)
 	}
 	return contents, nil
 }

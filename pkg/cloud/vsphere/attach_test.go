@@ -277,3 +277,15 @@ func TestManyVMsShareOneWatch(t *testing.T) {
 	equal(t, "collectors", l.callsOf("CreatePropertyCollector"), 1)
 	equal(t, "sessions", l.vc.Sessions(), 1)
 }
+
+func TestEndedSessionHidesNoRunningTask(t *testing.T) {
+	l := newLabWith(t, sim.Options{VMs: 1, OperationTime: time.Second}, vcsim.Settings{})
+	vm, volume := l.vms[0], l.create("pvc-1")
+	l.waitUntil("the disk is in CNS", func() bool { return l.info(volume.Disk).InCNS })
+	next, victim := l.another(), l.another()
+	check(t, l.touch(next))
+	attachments := victim.prepare(volume.ID)
+	l.kill(victim, func() { victim.apply(vm, cloud.DiskChange{Attach: attachments}) })
+	l.vc.EndSessions()
+	sameItems(t, "disks", disksOf(of(next.EditVM(l.ctx, refOf(vm))).must(t).VM()), volume.Disk)
+}

@@ -152,7 +152,7 @@ type datastoreUsers struct {
 
 func (d *datastore) readUsers(ctx context.Context) (datastoreUsers, error) {
 	contents, err := ask(ctx, d.vc, func(s *session) ([]types.ObjectContent, error) {
-		return retrieve(ctx, s, through("vm", d.ref), properties(typeVM, "config.hardware.device"))
+		return retrieveRelated(ctx, s, "vm", []moRef{d.ref}, properties(typeVM, "config.hardware.device"))
 	})
 	users := datastoreUsers{byID: map[cloud.DiskID][]cloud.VMID{}, byPath: map[vmdkPath][]cloud.VMID{}}
 	for _, content := range contents {

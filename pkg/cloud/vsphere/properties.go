@@ -69,6 +69,26 @@ func retrieve(ctx context.Context, s *session, from []types.ObjectSpec, what ...
 	return contents, nil
 }
 
+// retrieveRelated reads what a property of some entities, all of one type, refers to.
+// vCenter may pass in silence over a property that it will not show, to an ended
+// session too, so the entities' names are read as proof that "none" means none.
+func retrieveRelated(ctx context.Context, s *session, property string, entities []moRef, what types.PropertySpec) ([]types.ObjectContent, error) {
+	from, entityType := through(property, entities...), entities[0].Type
+	for i := range from {
+		from[i].Skip = new(false)
+	}
+	contents, err := retrieve(ctx, s, from, what, properties(entityType, "name"))
+	var related []types.ObjectContent
+	for _, content := range contents {
+		if content.Obj.Type != entityType {
+			related = append(related, content)
+		} else if len(content.MissingSet) > 0 {
+			return nil, faultError{content.MissingSet[0].Fault}
+		}
+	}
+	return related, err
+}
+
 // retrieveAll reads every object of the given types that the account can see.
 func retrieveAll(ctx context.Context, s *session, what ...types.PropertySpec) ([]types.ObjectContent, error) {
 	view, err := methods.CreateContainerView(ctx, s, &types.CreateContainerView{

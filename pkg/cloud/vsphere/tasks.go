@@ -129,7 +129,7 @@ func poll(ctx context.Context, check func() (done bool, err error)) error {
 // unfinishedTasks returns the tasks that are queued or running on the entities.
 func (vc *vCenter) unfinishedTasks(ctx context.Context, entities ...moRef) ([]types.TaskInfo, error) {
 	return ask(ctx, vc, func(s *session) ([]types.TaskInfo, error) {
-		contents, err := retrieve(ctx, s, through("recentTask", entities...),
+		contents, err := retrieveRelated(ctx, s, "recentTask", entities,
 			properties(typeTask, "info.state", "info.descriptionId", "info.activationId"))
 		var unfinished []types.TaskInfo
 		for _, content := range contents {
