@@ -41,7 +41,7 @@ func (c *call) serve(endpoint service) (any, error) {
 		return nil, err
 	}
 	switch {
-	case endpoint == cnsService && c.cnsDown:
+	case endpoint == cnsService && c.cnsDown, endpoint == vslmService && c.catalogueDown:
 		return nil, httpStatus(http.StatusServiceUnavailable)
 	case c.session == nil && !method.anonymous:
 		return nil, notAuthenticated(this)

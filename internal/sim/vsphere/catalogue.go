@@ -13,8 +13,9 @@ const defaultCatalogueLag = 2 * time.Second
 
 // catalogue is vCenter's cache of the FCDs on all datastores. It learns of a change late.
 type catalogue struct {
-	catalogueLag time.Duration
-	listings     map[string]listing
+	catalogueLag  time.Duration
+	catalogueDown bool
+	listings      map[string]listing
 	// unsynced are the changes that it has yet to learn of, oldest first.
 	unsynced []catalogueChange
 }
@@ -40,6 +41,13 @@ func (c *Cloud) SetCatalogueLag(lag time.Duration) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.catalogueLag = lag
+}
+
+// SetCatalogueDown stops or starts the service behind the global endpoint.
+func (c *Cloud) SetCatalogueDown(down bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.catalogueDown = down
 }
 
 // publish sends a disk's state on its way to the catalogue.

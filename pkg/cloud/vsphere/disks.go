@@ -208,8 +208,9 @@ func (b *backend) ruleOutClosedDatastores(ctx context.Context, id cloud.DiskID, 
 		ref, err := vc.catalogedPlace(ctx, id)
 		isOpen := slices.ContainsFunc(open, func(store *datastore) bool { return store.vc == vc && store.ref == ref })
 		switch {
-		case cloud.KindOf(err) == cloud.Denied:
-			return err
+		case isAbsent(err) || isFault[*types.FileNotFound](err) || isFault[*types.ManagedObjectNotFound](err):
+		case cloud.KindOf(err) == cloud.Denied || cloud.KindOf(err) == cloud.Unavailable:
+			return fmt.Errorf("the disk catalog cannot be asked: %w", err)
 		case err == nil && !isOpen:
 			return closed("datastore " + ref.Value)
 		}

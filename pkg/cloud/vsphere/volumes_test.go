@@ -61,6 +61,18 @@ func TestNotFoundNeedsAnAnswerFromEveryDatastore(t *testing.T) {
 	of(l.GetVolume(l.ctx, "0b0e4b1c-0000-4000-8000-000000000000")).fails(t, cloud.NotFound)
 }
 
+func TestSilentCatalogDoesNotProveADiskGone(t *testing.T) {
+	l := newLab(t)
+	l.addDatastore(vcsim.DatastoreSpec{Name: "other"})
+	outOfReach, inReach := l.create("pvc-1", "datastore", "other"), l.create("pvc-2", "datastore", vcsim.SharedDatastore)
+	check(t, l.vc.SetPrivilegeOn("other", vcsim.FileManagement, false))
+	l.vc.SetCatalogueDown(true)
+	d := l.another()
+	wantError(t, d.DeleteVolume(l.ctx, outOfReach.ID), cloud.Unavailable, "catalog")
+	check(t, d.DeleteVolume(l.ctx, inReach.ID))
+	equal(t, "disks", len(l.vc.Disks()), 1)
+}
+
 func TestListMakesNoCallPerDisk(t *testing.T) {
 	l := newLab(t)
 	l.vc.SetCatalogueLag(0)
