@@ -122,7 +122,9 @@ func (c *call) cloneDisk(request *types.CloneVStorageObject_Task) (job, error) {
 		c.updateMetadata(d, spec.Metadata, nil)
 		return c.finishDisk(c.copyOf(source, d), source.file)
 	})
-	work.on = &d.store.entity
+	if !c.settings.CloneTaskOnSource {
+		work.on = &d.store.entity
+	}
 	return work, err
 }
 

@@ -51,6 +51,8 @@ type Settings struct {
 
 	// CopiesKeepDiskUUID gives a clone or a restored disk the disk UUID of its source.
 	CopiesKeepDiskUUID bool
+	// CloneTaskOnSource lists a clone's task on the datastore of its source. Otherwise it is on that of the new disk.
+	CloneTaskOnSource bool
 	// OmitVDiskID leaves vDiskId out of a device that was added without one.
 	OmitVDiskID bool
 	// SnapshotsBlockDelete refuses to delete an FCD that has snapshots. Otherwise they go with it.

@@ -18,6 +18,20 @@ type source struct {
 
 func (c *creation) isCopy() bool { return c.request.FromSnapshot != "" || c.request.FromVolume != "" }
 
+// findOrigin lets the source be gone: the clone may have been made before that.
+func (c *creation) findOrigin(ctx context.Context) error {
+	if c.request.FromVolume == "" {
+		return nil
+	}
+	d, err := c.read(ctx, c.request.FromVolume)
+	if err == nil {
+		c.origin = []*datastore{d.store}
+	} else if cloud.KindOf(err) == cloud.NotFound {
+		return nil
+	}
+	return err
+}
+
 // findSource returns nil for an empty volume. It settles the size of a copy.
 func (c *creation) findSource(ctx context.Context) (*source, error) {
 	if !c.isCopy() {

@@ -28,6 +28,8 @@ type creation struct {
 	bytes   int64
 	// tags are the new disk's metadata.
 	tags map[string]string
+	// origin holds the datastore of a clone's source, where vCenter may list its task.
+	origin []*datastore
 	// mayExist is true from when a disk may have been asked for until it is known not to exist.
 	mayExist bool
 }
@@ -82,6 +84,9 @@ func (c *creation) findOrMake(ctx context.Context) (cloud.Volume, error) {
 		return cloud.Volume{}, siteErr
 	}
 	suspects, err := c.suspects(ctx, earlier, sites)
+	if err == nil {
+		err = c.findOrigin(ctx)
+	}
 	if err != nil {
 		return cloud.Volume{}, err
 	}
@@ -135,7 +140,7 @@ func (c *creation) suspects(ctx context.Context, earlier *intent, sites []site) 
 // deletes its twins. A disk in justMade is taken as read.
 func (c *creation) survey(ctx context.Context, stores []*datastore, justMade ...disk) (disk, bool, error) {
 	for _, vc := range c.vCenters {
-		if own := filter(stores, func(store *datastore) bool { return store.vc == vc }); len(own) > 0 {
+		if own := filter(distinct(slices.Concat(stores, c.origin)), func(store *datastore) bool { return store.vc == vc }); len(own) > 0 {
 			if err := vc.awaitStrayTasks(ctx, own, newDiskTasks, c.subject()); err != nil {
 				return disk{}, false, err
 			}

@@ -121,6 +121,21 @@ func TestCreateAfterAKillWaitsForTheRunningTask(t *testing.T) {
 	}
 }
 
+func TestCloneAfterAKillWaitsForTheTaskOnEitherDatastore(t *testing.T) {
+	for _, onSource := range []bool{false, true} {
+		t.Run(fmt.Sprint("on the source's: ", onSource), func(t *testing.T) {
+			l := newLabWith(t, sim.Options{VMs: 1, DiskTime: time.Second}, vcsim.Settings{CloneTaskOnSource: onSource})
+			l.addDatastore(vcsim.DatastoreSpec{Name: "other"})
+			clone := request("clone", "datastore", "other")
+			clone.FromVolume = cloud.VolumeID(of(l.vc.CreateDisk("source", 8*mib, l.vms[0].ID)).must(t).ID)
+			victim := l.another()
+			l.kill(victim, func() { _, _ = victim.CreateVolume(l.ctx, clone) })
+			of(l.CreateVolume(l.ctx, clone)).must(t)
+			equal(t, "clones sent", l.callsOf("CloneVStorageObject_Task"), 1)
+		})
+	}
+}
+
 func TestOverlappingControllersHandOutOneDisk(t *testing.T) {
 	l := newLabWith(t, sim.Options{VMs: 1, DiskTime: 20 * time.Millisecond}, vcsim.Settings{})
 	controllers := []driver{l.another(withoutRecords), l.another(withoutRecords), l.another(withoutRecords)}
