@@ -151,14 +151,21 @@ func (c *creation) survey(ctx context.Context, stores []*datastore, justMade ...
 		return disk{}, false, err
 	}
 	c.mayExist = true
-	slices.SortFunc(twins, func(a, b disk) int { return cmp.Or(a.created.Compare(b.created), cmp.Compare(a.id, b.id)) })
-	twins = slices.CompactFunc(twins, func(a, b disk) bool { return a.id == b.id })
-	for _, twin := range twins[1:] {
+	slices.SortFunc(twins, bySeniority)
+	// A disk that is moving can be seen twice, and is no twin of itself.
+	for _, twin := range filter(twins, func(d disk) bool { return d.id != twins[0].id }) {
 		if err := c.removeTwin(ctx, twin); err != nil {
 			return disk{}, false, err
 		}
 	}
 	return twins[0], true, nil
+}
+
+// bySeniority puts a finished disk before any unfinished copy, whatever their times
+// say: only the former can have been handed out, and a copy may bear its source's time.
+func bySeniority(a, b disk) int {
+	// Namesakes differ in name only by the mark of an unfinished copy, which sorts last.
+	return cmp.Or(cmp.Compare(a.name, b.name), a.created.Compare(b.created), cmp.Compare(a.id, b.id))
 }
 
 func (c *creation) subject() string { return c.intents.key(c.name) }

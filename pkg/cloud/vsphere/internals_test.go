@@ -296,3 +296,17 @@ func TestDocsListEveryParameterAndPrivilege(t *testing.T) {
 		t.Errorf("the docs require %q, and the code %q", got, needed)
 	}
 }
+
+func TestFinishedDiskNeverGivesWayToAnUnfinishedCopy(t *testing.T) {
+	var b backend
+	now := time.Now()
+	twins := []disk{
+		{id: "a", name: b.unfinishedName("pvc-1"), created: now.Add(-time.Hour)},
+		{id: "b", name: "pvc-1", created: now.Add(time.Second)},
+		{id: "c", name: "pvc-1", created: now},
+	}
+	slices.SortFunc(twins, bySeniority)
+	if got := convert(twins, func(d disk) cloud.DiskID { return d.id }); !slices.Equal(got, []cloud.DiskID{"c", "b", "a"}) {
+		t.Errorf("got the order %q", got)
+	}
+}
