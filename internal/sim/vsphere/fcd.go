@@ -195,6 +195,8 @@ func (c *call) fileAtURL(text string) (*disk, error) {
 	if err != nil || !strings.HasPrefix(address.Path, "/folder/") {
 		return nil, invalidArgument("path")
 	}
+	// A plus sign stands for itself.
+	address.RawQuery = strings.ReplaceAll(address.RawQuery, "+", "%2B")
 	query := address.Query()
 	for _, store := range c.datastores {
 		if store.name != query.Get("dsName") || store.datacenter.name != strings.TrimPrefix(query.Get("dcPath"), "/") {

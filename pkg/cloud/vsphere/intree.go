@@ -246,9 +246,11 @@ func (b *backend) adopt(ctx context.Context, id cloud.VolumeID, d disk) (disk, e
 }
 
 func (b *backend) register(ctx context.Context, d disk) (disk, error) {
+	query := url.Values{"dcPath": {strings.TrimPrefix(d.store.datacenterPath, "/")}, "dsName": {d.store.name}}
 	address := url.URL{
 		Scheme: "https", Host: strings.TrimSuffix(d.store.vc.server.Address(), ":443"), Path: "/folder/" + d.base.file,
-		RawQuery: url.Values{"dcPath": {strings.TrimPrefix(d.store.datacenterPath, "/")}, "dsName": {d.store.name}}.Encode(),
+		// The official driver writes a space as %20. Only HTML forms are sure to read + as one.
+		RawQuery: strings.ReplaceAll(query.Encode(), "+", "%20"),
 	}
 	response, err := inSession(ctx, d.store.vc, writes, func(s *session) (*types.RegisterDiskResponse, error) {
 		return methods.RegisterDisk(ctx, s, &types.RegisterDisk{This: s.diskManager(), Path: address.String(), Name: diskName(d.name)})

@@ -224,3 +224,10 @@ func TestVSANFolderNameLeadsToTheDiskThatAVMListsByUUID(t *testing.T) {
 	l.attach(l.vms[1], written).must(t)
 	check(t, l.DeleteVolume(l.ctx, "[vsan] kubevols/gone.vmdk"))
 }
+
+func TestDiskIsRegisteredOnADatastoreWithASpaceInItsName(t *testing.T) {
+	l := newLab(t)
+	l.addDatastore(vcsim.DatastoreSpec{Name: "fast + large (1)"})
+	path := of(l.vc.CreateVMDK("fast + large (1)", "kubevols/a.vmdk", mib)).must(t).ID
+	sameItems(t, "disks", disksOf(l.attach(l.vms[0], cloud.VolumeID(path)).must(t)), l.info(path).ID)
+}
