@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
+	"net"
 	"os"
 	"regexp"
 	"slices"
@@ -309,4 +311,21 @@ func TestFinishedDiskNeverGivesWayToAnUnfinishedCopy(t *testing.T) {
 	if got := convert(twins, func(d disk) cloud.DiskID { return d.id }); !slices.Equal(got, []cloud.DiskID{"c", "b", "a"}) {
 		t.Errorf("got the order %q", got)
 	}
+}
+
+func TestRequestWithoutAContextStillTimesOut(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		client, err := newSOAPClient(config.VCenter{Host: "127.0.0.1", Port: 443}, "test")
+		if err != nil {
+			t.Fatal(err)
+		}
+		client.DefaultTransport().DialTLSContext = func(context.Context, string, string) (net.Conn, error) {
+			near, silent := net.Pipe()
+			go func() { _, _ = io.Copy(io.Discard, silent) }()
+			return near, nil
+		}
+		if err := client.UseServiceVersion("vsan"); !os.IsTimeout(err) {
+			t.Errorf("got %v, want a timeout", err)
+		}
+	})
 }

@@ -36,6 +36,8 @@ func newSOAPClient(server config.VCenter, userAgent string) (*soap.Client, error
 	transport.DialTLSContext = nil
 	transport.DialContext = (&net.Dialer{Timeout: dialTimeout}).DialContext
 	transport.MaxConnsPerHost, transport.MaxIdleConnsPerHost = maxConnections, maxConnections
+	// govmomi asks for the version of CNS without a context.
+	transport.ResponseHeaderTimeout = callTimeout
 	if server.Insecure {
 		return client, nil
 	}
