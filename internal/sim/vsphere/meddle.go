@@ -126,7 +126,7 @@ func (c *Cloud) SetVMChangeTracking(id cloud.VMID, enabled bool) error {
 // independent ones, can then be neither detached nor extended.
 func (c *Cloud) SnapshotVM(id cloud.VMID, name string) error {
 	return c.reconfigureVM(id, func(v *vm) {
-		taken := vmSnapshot{self: c.newRef("VirtualMachineSnapshot", "snapshot-"), name: name, created: time.Now(), config: v.configInfo()}
+		taken := vmSnapshot{self: c.newRef("VirtualMachineSnapshot", "snapshot-"), name: name, created: time.Now(), config: v.configInfo(c.settings)}
 		for _, s := range v.slots {
 			if !strings.HasPrefix(s.mode, "independent") {
 				taken.disks = append(taken.disks, s.disk)

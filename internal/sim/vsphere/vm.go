@@ -137,7 +137,7 @@ func (v *vm) changeVersion() string { return v.changedAt.UTC().Format("2006-01-0
 
 func (v *vm) properties(c *call) any {
 	if v.config == nil {
-		v.config = v.configInfo()
+		v.config = v.configInfo(c.settings)
 	}
 	properties := &mo.VirtualMachine{
 		ManagedEntity: v.managedEntity(),
@@ -167,7 +167,7 @@ func (v *vm) properties(c *call) any {
 	return properties
 }
 
-func (v *vm) configInfo() *types.VirtualMachineConfigInfo {
+func (v *vm) configInfo(settings Settings) *types.VirtualMachineConfigInfo {
 	config := &types.VirtualMachineConfigInfo{
 		Name: v.name, Uuid: string(v.spec.UUID), InstanceUuid: v.instanceUUID, ChangeVersion: v.changeVersion(),
 		Version: fmt.Sprintf("vmx-%02d", v.spec.HardwareVersion), GuestId: "otherLinux64Guest", Template: v.spec.Template,
@@ -176,7 +176,9 @@ func (v *vm) configInfo() *types.VirtualMachineConfigInfo {
 		Hardware:              types.VirtualHardware{NumCPU: 4, MemoryMB: 8192},
 		ExtraConfig:           []types.BaseOptionValue{&types.OptionValue{Key: "nvram", Value: v.name + ".nvram"}},
 	}
-	if !v.spec.DisableUUID {
+	if settings.EnableUUIDAsFlag {
+		config.Flags.DiskUuidEnabled = new(!v.spec.DisableUUID)
+	} else if !v.spec.DisableUUID {
 		config.ExtraConfig = append(config.ExtraConfig, &types.OptionValue{Key: "disk.EnableUUID", Value: "TRUE"})
 	}
 	for _, bus := range v.controllers {

@@ -60,6 +60,8 @@ type Settings struct {
 	// StaleVMReads lets sim.StaleRead show a VM's previous devices. Otherwise it
 	// affects only the disk catalogue.
 	StaleVMReads bool
+	// EnableUUIDAsFlag shows disk.EnableUUID as config.flags.diskUuidEnabled. Otherwise it is in extraConfig.
+	EnableUUIDAsFlag bool
 	// WidePVSCSI allows units up to 64 on a PVSCSI controller.
 	WidePVSCSI bool
 }

@@ -289,3 +289,11 @@ func TestEndedSessionHidesNoRunningTask(t *testing.T) {
 	l.vc.EndSessions()
 	sameItems(t, "disks", disksOf(of(next.EditVM(l.ctx, refOf(vm))).must(t).VM()), volume.Disk)
 }
+
+func TestEnableUUIDIsAlsoReadFromTheVMsFlags(t *testing.T) {
+	l := newLabWith(t, sim.Options{VMs: 1}, vcsim.Settings{EnableUUIDAsFlag: true})
+	vm := l.vms[0]
+	check(t, of(l.GetVM(l.ctx, refOf(vm))).must(t).Unfit)
+	check(t, l.vc.SetEnableUUID(vm.ID, false))
+	wantError(t, of(l.GetVM(l.ctx, refOf(vm))).must(t).Unfit, cloud.Precondition, "disk.EnableUUID")
+}

@@ -164,7 +164,7 @@ func (b *backend) GetVM(ctx context.Context, ref cloud.VMRef) (cloud.VM, error) 
 func (b *backend) readMachine(ctx context.Context, ref cloud.VMRef) (*machine, error) {
 	vc, read, err := b.readVM(ctx, ref, "name", "snapshot",
 		"config.uuid", "config.version", "config.changeVersion", "config.changeTrackingEnabled", "config.extraConfig",
-		"config.files.vmPathName", "config.hardware.device",
+		"config.flags.diskUuidEnabled", "config.files.vmPathName", "config.hardware.device",
 		"runtime.powerState", "runtime.connectionState", "runtime.host", "guest.hostName", "guest.ipAddress", "guest.net")
 	if err != nil {
 		return nil, err
@@ -242,7 +242,7 @@ func addressesOf(guest *types.GuestInfo) []netip.Addr {
 
 func (m *machine) unfit() error {
 	config := m.read.Config
-	if !slices.ContainsFunc(config.ExtraConfig, func(option types.BaseOptionValue) bool {
+	if !isTrue(config.Flags.DiskUuidEnabled) && !slices.ContainsFunc(config.ExtraConfig, func(option types.BaseOptionValue) bool {
 		value := strings.ToLower(fmt.Sprint(option.GetOptionValue().Value))
 		return strings.EqualFold(option.GetOptionValue().Key, enableUUID) && (value == "true" || value == "1" || value == "yes")
 	}) {
