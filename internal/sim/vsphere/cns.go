@@ -197,11 +197,8 @@ func (c *call) cnsDelete(request *cns.CnsDeleteVolume) (job, error) {
 func (c *call) cnsExtend(request *cns.CnsExtendVolume) (job, error) {
 	id := func(spec cns.CnsVolumeExtendSpec) cns.CnsVolumeId { return spec.VolumeId }
 	return volumeJob(c, "extendvolume", request.ExtendSpecs, id, func(spec cns.CnsVolumeExtendSpec, d *disk) error {
-		switch {
-		case len(d.holders) > 0 && c.settings.Version < Version70U2:
+		if len(d.holders) > 0 && c.settings.Version < Version70U2 {
 			return inUse()
-		case spec.CapacityInMb == d.bytes>>20:
-			return nil
 		}
 		return c.extend(d, spec.CapacityInMb)
 	})

@@ -141,7 +141,9 @@ func (c *Cloud) diskChanged(d *disk) {
 
 func (c *Cloud) extend(d *disk, mebibytes int64) error {
 	switch {
-	case mebibytes > maxDiskMiB || mebibytes <= d.bytes>>20:
+	case mebibytes == d.bytes>>20:
+		return nil
+	case mebibytes > maxDiskMiB || mebibytes < d.bytes>>20:
 		return invalidArgument("newCapacityInMB")
 	case len(d.snapshots) > 0 || slices.ContainsFunc(d.holders, func(holder *vm) bool { return holder.inSnapshot(d) }):
 		return invalidState("A disk that has snapshots cannot be extended.")

@@ -109,6 +109,7 @@ func TestAttachedDiskGrowsOnlyThroughCNS(t *testing.T) {
 	id := l.create("a")
 	extend := func(size int64) error { return l.finish(l.fcds.ExtendDisk(t.Context(), l.store, string(id), size)) }
 	check(extend(3))
+	check(extend(3))
 	l.wantFault(extend(2), &types.InvalidArgument{})
 	check(l.Attach(id, l.vms[0].ID))
 	l.wantFault(extend(4), &types.InvalidState{})
