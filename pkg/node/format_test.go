@@ -216,6 +216,21 @@ func TestFormatCutShortAnywhereIsRedone(t *testing.T) {
 	}
 }
 
+func TestDiskWithLargeSectorsIsFormattedAndAFormatRedone(t *testing.T) {
+	r := newRig(t, guest.AzureSCSI, 0)
+	for slot, fsType := range []string{"ext4", "xfs"} {
+		v := r.volume(fsType, fsType).attach(slot)
+		device, err := os.Open(r.vm.DevicePath(v.file))
+		r.must(err)
+		r.must(errors.Join(unix.IoctlSetInt(int(device.Fd()), unix.LOOP_SET_BLOCK_SIZE, 4096), device.Close()))
+		v.cutFormat([]int{8, allWrites}[slot])
+		r.must(v.stage())
+		r.write(v.staging+"/data", v.name)
+		r.must(v.unstage())
+		v.stagesOwnData()
+	}
+}
+
 func TestUnfinishedFormatIsRedoneAfterGrowthButNotOnAClone(t *testing.T) {
 	r := newRig(t, guest.VSphere, 0)
 	for slot, fsType := range []string{"ext4", "xfs"} {

@@ -68,3 +68,23 @@ func TestTargetThatAnotherDriverLeftBeforeARebootIsRemoved(t *testing.T) {
 		}
 	}, guest.VSphere)
 }
+
+func TestLinkedKubeletDirectoryAndSubPath(t *testing.T) {
+	onGuests(t, func(r *rig) {
+		v := r.volume("a", "").withData().attach(0)
+		r.must(errors.Join(os.Mkdir(r.path("disk2"), 0o750), os.Symlink("disk2", r.path("kubelet"))))
+		v.staging = r.path("kubelet/plugins/hash/globalmount")
+		target, subPath := r.path("kubelet/pods/uid/volumes/pv/mount"), r.path("kubelet/pods/uid/volume-subpaths/pv/app/0")
+		r.must(errors.Join(v.stage(), v.publishAt(target, false)))
+		// In the mount table, this subPath looks like the name of a device.
+		r.must(errors.Join(os.Mkdir(target+"/sdk", 0o750), os.MkdirAll(subPath, 0o750)))
+		r.must(unix.Mount(target+"/sdk", subPath, "", unix.MS_BIND, ""))
+		r.restart()
+		r.must(errors.Join(v.stage(), v.publishAt(target, false), v.unpublishAt(target)))
+		r.refused(v.unstage(), codes.FailedPrecondition, "volume-subpaths")
+		testenv.Eventually(r, func() error { return unix.Unmount(subPath, 0) })
+		if r.must(v.unstage()); len(r.mountsAt(r.path("disk2/plugins/hash/globalmount"))) > 0 {
+			r.Error("it is still staged")
+		}
+	}, guest.AzureSCSI)
+}
