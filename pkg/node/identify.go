@@ -108,6 +108,6 @@ func checkSameDevice(mount mounts.Mount, disk identified, raw bool) error {
 	if mount.Device == disk.Number && mount.Raw == raw {
 		return nil
 	}
-	return cloud.Errorf(cloud.AlreadyExists, "%s is a mount of device %s, which is not %s (%s) in the volume mode asked for; delete the pod so that it is unmounted",
+	return cloud.Errorf(cloud.AlreadyExists, "%s is a mount of device %s, which is not %s (%s) in the volume mode asked for; delete the pod, and if the mount outlasts it, unmount it on the node",
 		mount.Path, mount.Device, disk, disk.slot)
 }
