@@ -93,14 +93,7 @@ func (l *listing) add(vm reading) {
 
 func (b *backend) listVMs(ctx context.Context) (*listing, error) {
 	found := &listing{time.Now(), map[string][]cloud.VMRef{}}
-	group, in := b.config.home.group, b.client.in(b.config.home.subscription)
-	err := eachPage(ctx, b.client, call{listVMsCall, in, nil, "list the VMs of resource group " + group}, in.vms.NewListPager(group, nil),
-		func(page armcompute.VirtualMachinesClientListResponse) {
-			for _, vm := range page.Value {
-				found.add(vmReading(new(value(vm))))
-			}
-		})
-	if err != nil {
+	if err := b.eachVMIn(ctx, b.config.home, found.add); err != nil {
 		return nil, err
 	}
 	sets, err := b.listUniformSets(ctx)
@@ -108,17 +101,30 @@ func (b *backend) listVMs(ctx context.Context) (*listing, error) {
 		return nil, err
 	}
 	for _, set := range sets {
-		err := eachPage(ctx, b.client, call{listScaleSetsCall, in, nil, "list the VMs of scale set " + set}, in.instances.NewListPager(group, set, nil),
-			func(page armcompute.VirtualMachineScaleSetVMsClientListResponse) {
-				for _, vm := range page.Value {
-					found.add(instanceReading(new(value(vm))))
-				}
-			})
-		if err != nil && !isNotFound(err) {
+		if err := b.eachInstanceOf(ctx, b.config.home, set, "", found.add); ignoreNotFound(err) != nil {
 			return nil, err
 		}
 	}
 	return found, nil
+}
+
+func (b *backend) eachVMIn(ctx context.Context, group resourceGroup, visit func(reading)) error {
+	of := call{listVMsCall, b.client.in(group.subscription), nil, "list the VMs of " + group.label()}
+	return eachPage(ctx, b.client, of, of.in.vms.NewListPager(group.group, nil), func(page armcompute.VirtualMachinesClientListResponse) {
+		for _, vm := range page.Value {
+			visit(vmReading(new(value(vm))))
+		}
+	})
+}
+
+func (b *backend) eachInstanceOf(ctx context.Context, group resourceGroup, set, expand string, visit func(reading)) error {
+	of := call{listScaleSetsCall, b.client.in(group.subscription), nil, "list the VMs of scale set " + set}
+	pager := of.in.instances.NewListPager(group.group, set, &armcompute.VirtualMachineScaleSetVMsClientListOptions{Expand: optional(expand)})
+	return eachPage(ctx, b.client, of, pager, func(page armcompute.VirtualMachineScaleSetVMsClientListResponse) {
+		for _, vm := range page.Value {
+			visit(instanceReading(new(value(vm))))
+		}
+	})
 }
 
 // listUniformSets leaves out flexible sets, whose VMs are listed as standalone ones are.

@@ -53,23 +53,12 @@ func (b *backend) survey(ctx context.Context, vms []cloud.VMRef) map[cloud.VMRef
 		}
 	}
 	for list, count := range lists {
-		switch in := b.client.in(list.subscription); {
+		switch {
 		case count < worthAList:
 		case list.name == "":
-			_ = eachPage(ctx, b.client, call{listVMsCall, in, nil, "list the VMs of resource group " + list.group}, in.vms.NewListPager(list.group, nil),
-				func(page armcompute.VirtualMachinesClientListResponse) {
-					for _, vm := range page.Value {
-						add(vmReading(new(value(vm))))
-					}
-				})
+			_ = b.eachVMIn(ctx, list.resourceGroup, add)
 		default:
-			pages := in.instances.NewListPager(list.group, list.name, &armcompute.VirtualMachineScaleSetVMsClientListOptions{Expand: new("instanceView")})
-			_ = eachPage(ctx, b.client, call{listScaleSetsCall, in, nil, "list the VMs of scale set " + list.name}, pages,
-				func(page armcompute.VirtualMachineScaleSetVMsClientListResponse) {
-					for _, vm := range page.Value {
-						add(instanceReading(new(value(vm))))
-					}
-				})
+			_ = b.eachInstanceOf(ctx, list.resourceGroup, list.name, "instanceView", add)
 		}
 	}
 	return found
