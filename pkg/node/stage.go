@@ -75,7 +75,7 @@ func (s *service) uncertainIfMounted(at place, err error) error {
 	if kind := cloud.KindOf(err); err == nil || kind != cloud.Precondition && kind != cloud.Internal {
 		return err
 	}
-	if table, unread := mounts.Read(); unread == nil {
+	if table, unread := mounts.ReadFor(at.path); unread == nil {
 		if mount, mounted := table.At(at.path); !mounted || s.owners.of(mount) != at.volume {
 			return err
 		}

@@ -43,7 +43,7 @@ func (t *turns) take(ctx context.Context, at place, work func(mounts.Table) erro
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	table, err := mounts.Read()
+	table, err := mounts.ReadFor(at.path)
 	if err != nil {
 		return err
 	}

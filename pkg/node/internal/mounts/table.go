@@ -59,6 +59,18 @@ func Read() (Table, error) {
 	return table, nil
 }
 
+// ReadFor reads again before it takes a path to be unmounted. Kernels before 5.8
+// can leave a line out when another mount goes during the read.
+func ReadFor(path string) (Table, error) { return readFor(path, Read) }
+
+func readFor(path string, read func() (Table, error)) (Table, error) {
+	table, err := read()
+	if _, mounted := table.At(path); mounted || err != nil {
+		return table, err
+	}
+	return read()
+}
+
 // isReadOnly knows that a recent ext4 stays "rw" after an error, and adds "emergency_ro".
 func isReadOnly(options string) bool {
 	return options == "ro" || strings.HasPrefix(options, "ro,") || strings.Contains(options, ",emergency_ro")
