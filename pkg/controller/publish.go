@@ -79,7 +79,7 @@ func (p *publication) attempt(wanted context.Context) (slot cloud.PublishContext
 	ticket := p.queues.Join(p.vm, p.arrived)
 	defer ticket.Leave()
 
-	attachment, err := p.backend.PrepareAttach(wanted, p.request)
+	attachment, err := ticket.Prepare(wanted, p.request)
 	if err != nil {
 		return nil, err
 	}

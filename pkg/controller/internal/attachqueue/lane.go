@@ -13,7 +13,12 @@ const (
 	// after a somewhat longer silence. Slower streams stretch it, up to a bound.
 	shortestQuiet = 135 * time.Millisecond
 	longestQuiet  = 400 * time.Millisecond
-	// preparingGrace is how long a batch waits for a disk that is being prepared.
+	// A burst that is spread over many VMs reaches each of them more thinly, and a
+	// batch that closes early then costs a write that the others are waiting for. So
+	// each other VM that is gathering adds to the silence.
+	quietPerRival = 5 * time.Millisecond
+	// preparingGrace is how long a batch waits for a disk that is being prepared,
+	// from when the last other one became ready.
 	preparingGrace = time.Second
 	// longestGather keeps a steady trickle from holding a batch open for ever.
 	longestGather = 2 * time.Second
@@ -28,6 +33,8 @@ type lane struct {
 	// waiting holds the tickets that are in no batch yet, in order of arrival.
 	waiting []*Ticket
 	changed chan struct{}
+	// turn is nil while no disk is to be prepared.
+	turn *turn
 	// stopReading ends a wait for the VM that nobody needs any more.
 	stopReading context.CancelFunc
 }
@@ -48,30 +55,40 @@ func (l *lane) run() {
 // gather waits until a batch is due. If no ticket is left, it closes the lane and
 // returns false.
 func (l *lane) gather() bool {
-	for {
-		l.queues.mu.Lock()
-		if len(l.waiting) == 0 {
-			delete(l.queues.lanes, l.vm)
-			l.queues.mu.Unlock()
-			return false
-		}
+	q := l.queues
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.gathering++
+	defer func() { q.gathering-- }()
+	for len(l.waiting) > 0 {
 		var timer <-chan time.Time
 		if due, ok := l.due(); ok {
-			timer = time.After(time.Until(due))
+			if time.Until(due) <= 0 {
+				return true
+			}
+			// The rivals may have gone by then.
+			timer = time.After(min(time.Until(due), shortestQuiet))
 		}
-		l.queues.mu.Unlock()
+		q.mu.Unlock()
 		select {
 		case <-timer:
-			return true
 		case <-l.changed:
 		}
+		q.mu.Lock()
 	}
+	delete(q.lanes, l.vm)
+	return false
 }
 
 // due says when the batch closes, if any ticket is ready for one.
 func (l *lane) due() (time.Time, bool) {
-	first := slices.IndexFunc(l.waiting, (*Ticket).submitted)
-	if first < 0 {
+	var ready []time.Time
+	for _, t := range l.waiting {
+		if t.submitted() {
+			ready = append(ready, t.ready)
+		}
+	}
+	if len(ready) == 0 {
 		return time.Time{}, false
 	}
 	last, quiet := len(l.waiting)-1, shortestQuiet
@@ -79,14 +96,11 @@ func (l *lane) due() (time.Time, bool) {
 		gap := l.waiting[last].arrived.Sub(l.waiting[last-1].arrived)
 		quiet = min(max(2*gap, shortestQuiet), longestQuiet)
 	}
-	times := []time.Time{l.waiting[last].arrived.Add(quiet)}
-	for _, t := range l.waiting {
-		if !t.submitted() {
-			times = append(times, t.arrived.Add(preparingGrace))
-		}
+	due := l.waiting[last].arrived.Add(quiet + time.Duration(l.queues.gathering-1)*quietPerRival)
+	if grace := slices.MaxFunc(ready, time.Time.Compare).Add(preparingGrace); len(ready) < len(l.waiting) && grace.After(due) {
+		due = grace
 	}
-	due, latest := slices.MaxFunc(times, time.Time.Compare), l.waiting[first].arrived.Add(longestGather)
-	if due.After(latest) {
+	if latest := slices.MinFunc(ready, time.Time.Compare).Add(longestGather); due.After(latest) {
 		return latest, true
 	}
 	return due, true

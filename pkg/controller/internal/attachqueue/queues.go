@@ -35,15 +35,18 @@ type Queues struct {
 	Options
 	metrics  metrics
 	suspects *lru.Cache[cloud.DiskID, struct{}]
+	turns    chan struct{}
 
 	mu    sync.Mutex
 	lanes map[cloud.VMRef]*lane
+	// gathering counts the lanes whose next batch is still open.
+	gathering int
 }
 
 // New returns empty queues.
 func New(options Options) *Queues {
 	suspects, _ := lru.New[cloud.DiskID, struct{}](suspectsKept) // Fails only for a size below 1.
-	q := &Queues{Options: options, suspects: suspects, lanes: map[cloud.VMRef]*lane{}}
+	q := &Queues{Options: options, suspects: suspects, turns: make(chan struct{}, vmsPreparing), lanes: map[cloud.VMRef]*lane{}}
 	q.metrics = newMetrics(options.Metrics, q.oldestAge)
 	return q
 }
@@ -70,8 +73,9 @@ type Outcome struct {
 // Ticket is a place in a VM's queue. Taking it before a disk is prepared keeps
 // the order of arrival, and makes the batch wait a moment for that disk.
 type Ticket struct {
-	lane    *lane
-	arrived time.Time
+	lane *lane
+	// ready is when the ticket was submitted.
+	arrived, ready time.Time
 
 	disk   cloud.DiskID
 	attach *Attach // Nil for a detach.
@@ -120,7 +124,7 @@ func (t *Ticket) Detach(wanted context.Context, disk cloud.DiskID) (Outcome, err
 
 func (t *Ticket) submit(wanted context.Context, disk cloud.DiskID, attach *Attach) (Outcome, error) {
 	t.lane.queues.mu.Lock()
-	t.wanted, t.disk, t.attach = wanted, disk, attach
+	t.wanted, t.disk, t.attach, t.ready = wanted, disk, attach, time.Now()
 	t.lane.signal()
 	t.lane.queues.mu.Unlock()
 

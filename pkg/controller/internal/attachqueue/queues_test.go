@@ -47,6 +47,18 @@ func TestRequestsAtKubernetesPaceShareOneWrite(t *testing.T) {
 	}
 }
 
+func TestBurstOverManyVMsMakesOneWriteForEach(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const vms, disks = 100, 4
+		m, q := newModel(16)
+		// Each VM hears of a disk every 300 ms, which alone would close its batch.
+		wantFailed(t, stream(vms*disks, 3*time.Millisecond, func(n int) error {
+			return attach(t.Context(), q, cloud.VMID(diskID(n%vms)), diskID(n))
+		}))
+		wantWrites(t, m, vms)
+	})
+}
+
 func TestLoneRequestWaitsOnlyTheShortestQuiet(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		_, q := newModel(16)
@@ -126,6 +138,51 @@ func TestDiskThatIsSlowToPrepareHoldsUpNoOther(t *testing.T) {
 			t.Fatalf("took %s", took)
 		}
 	})
+}
+
+func TestDisksThatAreAllSlowToPrepareShareOneWrite(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		m, q := newModel(16)
+		wantFailed(t, stream(4, 0, func(n int) error {
+			ticket := q.Join(cloud.VMRef{ID: "vm"}, time.Now())
+			time.Sleep(10*time.Second + time.Duration(n)*preparingGrace/2)
+			return attachWith(t.Context(), ticket, diskID(n))
+		}))
+		wantWrites(t, m, 1)
+	})
+}
+
+// slowToPrepare takes as long over a disk as the volume's ID says.
+type slowToPrepare struct{ Cloud }
+
+func (slowToPrepare) PrepareAttach(_ context.Context, request cloud.AttachRequest) (cloud.Attachment, error) {
+	takes, err := time.ParseDuration(string(request.Volume))
+	time.Sleep(takes)
+	return cloud.Attachment{}, err
+}
+
+func TestVMsTakeTurnsToPrepareAndStuckOnesLoseTheirs(t *testing.T) {
+	for takes, wantWait := range map[cloud.VolumeID]time.Duration{"100ms": 100 * time.Millisecond, "1h": longestTurn} {
+		synctest.Test(t, func(t *testing.T) {
+			q := New(Options{Cloud: slowToPrepare{}})
+			prepare := func(vm int, takes cloud.VolumeID) {
+				ticket := q.Join(cloud.VMRef{ID: cloud.VMID(diskID(vm))}, time.Now())
+				defer ticket.Leave()
+				if _, err := ticket.Prepare(t.Context(), cloud.AttachRequest{Volume: takes}); err != nil {
+					t.Error(err)
+				}
+			}
+			for n := range 4 * vmsPreparing {
+				go prepare(n%vmsPreparing, takes)
+			}
+			synctest.Wait()
+			began := time.Now()
+			if prepare(vmsPreparing, "0s"); time.Since(began) != wantWait {
+				t.Errorf("waited %s behind disks that take %s", time.Since(began), takes)
+			}
+			time.Sleep(time.Hour)
+		})
+	}
 }
 
 func TestStuckVMHoldsUpNoOtherAndIsLeftWithItsCallers(t *testing.T) {
