@@ -89,7 +89,7 @@ func (s *session) asVSANClient(ctx context.Context) (*session, error) {
 	client := *s.Client
 	client.Client = service.NewServiceClient(s.URL().Path, cns.Namespace)
 	client.Version = service.Version
-	client.RoundTripper = observedSOAP{client.Client, s.vc.observe}
+	client.RoundTripper = newObservedSOAP(client.Client, s.vc.observe)
 	return &session{Client: &client, vc: s.vc}, nil
 }
 

@@ -197,7 +197,7 @@ func (vc *vCenter) openSession(ctx context.Context, server config.VCenter) (_ *s
 			connection.CloseIdleConnections()
 		}
 	}()
-	client, err := vim25.NewClient(ctx, observedSOAP{connection, vc.observe})
+	client, err := vim25.NewClient(ctx, newObservedSOAP(connection, vc.observe))
 	if err != nil {
 		return nil, err
 	}

@@ -198,7 +198,7 @@ func (s *session) catalog(ctx context.Context) (catalogClient, error) {
 		if err != nil {
 			return catalogClient{}, err
 		}
-		return catalogClient{observedSOAP{client, s.vc.observe}, client.ServiceContent.VStorageObjectManager}, nil
+		return catalogClient{newObservedSOAP(client, s.vc.observe), client.ServiceContent.VStorageObjectManager}, nil
 	})
 }
 
@@ -206,7 +206,7 @@ func (s *session) cns(ctx context.Context) (*cns.Client, error) {
 	return s.cnsClient.get(ctx, anyAge, func() (*cns.Client, error) {
 		client, err := openService(ctx, s, "CnsServiceVersions", cns.NewClient)
 		if err == nil {
-			client.RoundTripper = observedSOAP{client.RoundTripper, s.vc.observe}
+			client.RoundTripper = newObservedSOAP(client.RoundTripper, s.vc.observe)
 		}
 		return client, err
 	})
@@ -216,7 +216,7 @@ func (s *session) pbm(ctx context.Context) (*pbm.Client, error) {
 	return s.pbmClient.get(ctx, anyAge, func() (*pbm.Client, error) {
 		client, err := openService(ctx, s, "PbmRetrieveServiceContent", pbm.NewClient)
 		if err == nil {
-			client.RoundTripper = observedSOAP{client.RoundTripper, s.vc.observe}
+			client.RoundTripper = newObservedSOAP(client.RoundTripper, s.vc.observe)
 		}
 		return client, err
 	})

@@ -98,10 +98,22 @@ func isThrottled(err error) bool {
 type observedSOAP struct {
 	next    soap.RoundTripper
 	observe observer
+	// turns makes a call wait for a connection before it is encoded, which is when it takes memory.
+	turns chan struct{}
+}
+
+func newObservedSOAP(next soap.RoundTripper, observe observer) observedSOAP {
+	return observedSOAP{next, observe, make(chan struct{}, maxConnections)}
 }
 
 func (o observedSOAP) RoundTrip(ctx context.Context, request, response soap.HasFault) error {
 	return o.observe.around(ctx, strings.TrimSuffix(typeName(request), "Body"), func(ctx context.Context) error {
+		select {
+		case o.turns <- struct{}{}:
+			defer func() { <-o.turns }()
+		case <-ctx.Done():
+			return ctx.Err()
+		}
 		return o.next.RoundTrip(ctx, request, response)
 	})
 }
