@@ -11,7 +11,7 @@ COPY pkg pkg
 ARG TARGETARCH
 ARG GOFLAGS=-trimpath
 ARG VERSION=devel
-RUN CGO_ENABLED=0 GOOS=linux GOARCH=$TARGETARCH go build -o /berth \
+RUN CGO_ENABLED=0 GOOS=linux GOARCH=$TARGETARCH go build -tags grpcnotrace -o /berth \
     -ldflags="-s -w -X github.com/berth-csi/berth/internal/version.stamp=$VERSION" ./cmd/berth
 
 FROM $BASE_IMAGE

@@ -12,8 +12,9 @@ export BERTH_BINARY = $(CURDIR)/bin/berth
 
 .PHONY: build demo test test-kernel test-live fuzz lint help
 
+# gRPC's tracing pulls in templates, which keep the linker from dropping 30 MB of unused methods.
 build: ## Build bin/berth and bin/berth-sim
-	$(GO) build -ldflags='-s -w -X github.com/berth-csi/berth/internal/version.stamp=$(VERSION)' -o bin/ ./cmd/berth ./cmd/berth-sim
+	$(GO) build -tags grpcnotrace -ldflags='-s -w -X github.com/berth-csi/berth/internal/version.stamp=$(VERSION)' -o bin/ ./cmd/berth ./cmd/berth-sim
 	@ln -sf berth bin/kubectl-berth
 
 demo: build ## Move a volume between two VMs on both simulated clouds

@@ -103,6 +103,9 @@ func (f *nodeFlags) run(ctx context.Context) error {
 		identity := server.Identity{Driver: driver, Topology: f.cloud == cloudAzure}
 		return server.CSI{Identity: identity, Node: service, Logger: logger, Metrics: metrics}.Serve(ctx, listener)
 	})
+	if err := releaseStartupPages(); err != nil {
+		logger.Debug("cannot release the memory used at start-up", "error", err)
+	}
 	logger.Info("serving", "driver", driver, "endpoint", f.endpoint)
 	return tasks.Wait()
 }
