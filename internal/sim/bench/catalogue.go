@@ -66,6 +66,7 @@ func catalogue(z sizes) []scenario {
 			{name: "vsphere/baseline", title: "Attach 16 with one task per disk", waits: true, run: baseline(vsphere, z.sec(1))},
 
 			{name: "scale/azure", title: fmt.Sprintf("%d VMs with 16 disks each, all at once", z.fleetVMs), run: fleet(azure, z.sec(3))},
+			{name: "scale/azure-workers", title: "The same, with 1,000 calls open at a time", runs: 1, run: fewWorkers},
 			{name: "scale/vsphere", title: fmt.Sprintf("%d VMs with 16 disks each, all at once", z.fleetVMs), run: fleet(vsphere, z.sec(1))},
 			{name: "attacher", title: fmt.Sprintf("%d attachments on a real API server", z.attachments), runs: 1, openTo: attacherKind, run: attacher},
 
@@ -73,8 +74,8 @@ func catalogue(z sizes) []scenario {
 			{name: "vsphere/create", title: "Round trips of a warm create", runs: 1, run: warmCreates},
 			{name: "idle/azure", title: fmt.Sprintf("An idle controller with %d volumes", z.idleVMs*disksPerVM), runs: 1, run: idle(azure)},
 			{name: "idle/vsphere", title: fmt.Sprintf("An idle controller with %d volumes", z.idleVMs*disksPerVM), runs: 1, run: idle(vsphere)},
-			{name: "node/azure", title: fmt.Sprintf("Stage with %d disks present", z.nodeDisks), runs: 1, run: nodeStages(azure)},
-			{name: "node/vsphere", title: fmt.Sprintf("Stage with %d disks present", z.nodeDisks), runs: 1, run: nodeStages(vsphere)},
+			{name: "node/azure", title: "Stage on a VM that is full of disks", runs: 1, run: nodeStages(azure)},
+			{name: "node/vsphere", title: "Stage on a VM that is full of disks", runs: 1, run: nodeStages(vsphere)},
 		})
 }
 

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
-	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
@@ -20,6 +19,8 @@ import (
 	"github.com/berth-csi/berth/internal/sim/rig"
 	"github.com/berth-csi/berth/internal/testenv/apiserver"
 )
+
+const apiWorkers = 16
 
 // cluster is a stage whose VMs are nodes. A driver name of its own keeps it apart
 // from the others on the API server.
@@ -39,7 +40,7 @@ func (t *trial) newCluster(ctx context.Context, kind clouds.Kind, options sim.Op
 		return nil, err
 	}
 	c := &cluster{s, api, apiserver.UniqueName("bench") + ".example.com"}
-	return c, inBatches(ctx, len(c.vms), func(ctx context.Context, i int) error {
+	return c, inTurn(ctx, len(c.vms), apiWorkers, func(ctx context.Context, i int) error {
 		name := metav1.ObjectMeta{Name: c.nodeName(i), Labels: map[string]string{c.driver: ""}}
 		_, nodeErr := api.Client.CoreV1().Nodes().Create(ctx, &corev1.Node{ObjectMeta: name}, metav1.CreateOptions{})
 		_, csiNodeErr := api.Client.StorageV1().CSINodes().Create(ctx, &storagev1.CSINode{
@@ -48,15 +49,6 @@ func (t *trial) newCluster(ctx context.Context, kind clouds.Kind, options sim.Op
 		}, metav1.CreateOptions{})
 		return errors.Join(nodeErr, csiNodeErr)
 	})
-}
-
-func inBatches(ctx context.Context, n int, do func(context.Context, int) error) error {
-	group, ctx := errgroup.WithContext(ctx)
-	group.SetLimit(16)
-	for i := range n {
-		group.Go(func() error { return do(ctx, i) })
-	}
-	return group.Wait()
 }
 
 func (c *cluster) nodeName(i int) string { return c.vms[i].Name + "." + c.driver }
@@ -167,7 +159,7 @@ func idle(kind clouds.Kind) runFunc {
 }
 
 func (c *cluster) addPVs(ctx context.Context, volumes []rig.Volume) error {
-	return inBatches(ctx, len(volumes), func(ctx context.Context, i int) error {
+	return inTurn(ctx, len(volumes), apiWorkers, func(ctx context.Context, i int) error {
 		_, err := c.api.Client.CoreV1().PersistentVolumes().Create(ctx, &corev1.PersistentVolume{
 			ObjectMeta: metav1.ObjectMeta{Name: apiserver.UniqueName("pv")},
 			Spec: corev1.PersistentVolumeSpec{

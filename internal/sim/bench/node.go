@@ -35,6 +35,8 @@ func nodeStages(kind clouds.Kind) runFunc {
 		if err != nil {
 			return nil, err
 		}
+		// As on most nodes, no controller shares the program's pages.
+		c.server.Kill()
 		server, node, err := c.rig.StartNode(ctx, c.vms[0], append(c.flags(), "--node-name", c.nodeName(0))...)
 		if err != nil {
 			return nil, err
@@ -55,6 +57,7 @@ func nodeStages(kind clouds.Kind) runFunc {
 		waitErr := sleep(ctx, t.sec(5))
 		usage, err := server.Usage()
 		return sample{
+			count("disks present", len(volumes)),
 			milliseconds("first stage", median(first)),
 			milliseconds("beyond mkfs and mount", median(firstOwn)).atMost(100),
 			milliseconds("later stage", median(again)),
@@ -66,7 +69,7 @@ func nodeStages(kind clouds.Kind) runFunc {
 
 // fillGuest attaches the disks, and returns the slot of each.
 func (c *cluster) fillGuest(ctx context.Context) ([]rig.Volume, []cloud.PublishContext, error) {
-	volumes, err := c.stock(ctx, c.nodeDisks)
+	volumes, err := c.stock(ctx, min(c.nodeDisks, c.vms[0].FreeSlots))
 	if err != nil {
 		return nil, nil, err
 	}

@@ -20,11 +20,11 @@ const (
 // fleet fills every VM at once, in a small fleet and in a large one.
 func fleet(kind clouds.Kind, operation time.Duration) runFunc {
 	return func(ctx context.Context, t *trial) (sample, error) {
-		_, small, err := fill(ctx, t, kind, operation, t.fleetVMs/growth)
+		_, small, err := fill(ctx, t, kind, operation, t.fleetVMs/growth, 0)
 		if err = errors.Join(err, t.close()); err != nil {
 			return nil, err
 		}
-		s, large, err := fill(ctx, t, kind, operation, t.fleetVMs)
+		s, large, err := fill(ctx, t, kind, operation, t.fleetVMs, 0)
 		if err != nil {
 			return nil, err
 		}
@@ -43,8 +43,22 @@ func fleet(kind clouds.Kind, operation time.Duration) runFunc {
 	}
 }
 
-// fill sends one disk for each VM, then the next, which is the worst order for batching.
-func fill(ctx context.Context, t *trial, kind clouds.Kind, operation time.Duration, vms int) (*stage, cost, error) {
+// fewWorkers is the large fleet on Azure as the stock attacher would drive it.
+func fewWorkers(ctx context.Context, t *trial) (sample, error) {
+	const workers = 1000
+	s, spent, err := fill(ctx, t, clouds.Azure(), t.sec(3), t.fleetVMs, workers)
+	if err != nil {
+		return nil, err
+	}
+	return sample{
+		seconds("time", spent.took), ratio(ratioToFloor, spent.took, t.sec(3)+s.azure.WriteFloor(t.fleetVMs)),
+		spent.writes(), spent.throttled(), mebibytes("peak memory", spent.PeakRSS).atMost(memoryLimitMiB),
+	}, nil
+}
+
+// fill attaches every VM's disks. A number of workers go VM by VM. Without one,
+// every call is open at once, and in the worst order: a disk for each VM, then the next.
+func fill(ctx context.Context, t *trial, kind clouds.Kind, operation time.Duration, vms, workers int) (*stage, cost, error) {
 	s, err := t.newStage(kind, sim.Options{VMs: vms, OperationTime: operation})
 	if err != nil {
 		return nil, cost{}, err
@@ -53,8 +67,14 @@ func fill(ctx context.Context, t *trial, kind clouds.Kind, operation time.Durati
 	if err != nil {
 		return nil, cost{}, err
 	}
+	attach := func(ctx context.Context, i int) error { return s.attach(ctx, volumes[i], s.vmOf(i)) }
 	spent, err := s.timeCold(ctx, func() error {
-		return together(ctx, len(volumes), func(ctx context.Context, i int) error { return s.attach(ctx, volumes[i], s.vmOf(i)) })
+		if workers == 0 {
+			return together(ctx, len(volumes), attach)
+		}
+		return inTurn(ctx, len(volumes), workers, func(ctx context.Context, call int) error {
+			return attach(ctx, call%disksPerVM*vms+call/disksPerVM)
+		})
 	})
 	return s, spent, err
 }

@@ -62,8 +62,7 @@ func (t *trial) newStage(kind clouds.Kind, options sim.Options) (s *stage, err e
 		s.azure, err = azuresim.StartWith(options, azuresim.VMSpec{Size: azuresim.Size64Slots})
 		s.cloud = s.azure
 	} else {
-		// Without the wider controllers, a VM would not take 64 disks.
-		s.cloud, err = vspheresim.StartWith(options, vspheresim.Settings{WidePVSCSI: options.Guests})
+		s.cloud, err = vspheresim.Start(options)
 	}
 	if err != nil {
 		return nil, errors.Join(err, os.RemoveAll(options.Dir))
@@ -232,6 +231,16 @@ func spaced(ctx context.Context, n int, gap time.Duration, do func(context.Conte
 		if gap > 0 {
 			_ = sleep(ctx, time.Until(began.Add(time.Duration(i)*gap))) // do fails on an ended context.
 		}
+		group.Go(func() error { return do(ctx, i) })
+	}
+	return group.Wait()
+}
+
+// inTurn does n things in order, so many at a time.
+func inTurn(ctx context.Context, n, workers int, do func(context.Context, int) error) error {
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(workers)
+	for i := range n {
 		group.Go(func() error { return do(ctx, i) })
 	}
 	return group.Wait()
