@@ -152,8 +152,11 @@ func (g *Guest) Unplug(file string) error {
 	g.attached = slices.DeleteFunc(g.attached, func(other *attachment) bool { return other == disk })
 	shown := g.deviceIn(disk.Disk)
 	switch {
-	case shown == nil || shown.disk != disk || g.linger == LingerStale:
+	case shown == nil || shown.disk != disk:
 		return nil
+	case g.linger == LingerStale:
+		// The guest keeps the device open, so the flush of its last close has not happened.
+		return shown.loop.file.Sync()
 	case g.linger == LingerDead && g.options.Kind != AzureNVMe:
 		return g.takeOffline(shown)
 	default:

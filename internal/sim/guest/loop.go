@@ -19,8 +19,9 @@ const (
 	// number. Each attach therefore makes a device with a random high number, so
 	// that a stale node reaches nothing.
 	firstLoop, loopNumbers = 1 << 16, 1<<20 - 1<<16
-	// beyondAnyDisk is an offset at which a loop device has no sectors.
-	beyondAnyDisk = 1 << 60
+	// underOneSector is a size limit at which a loop device has no sectors. A huge
+	// offset would do that too, but a write that is under way would land at it.
+	underOneSector = 1
 )
 
 // loop is a loop device that unbinds itself when its last user, this process
@@ -114,7 +115,7 @@ func (l *loop) cutOff() error {
 	if err != nil {
 		return err
 	}
-	info.Offset, l.sectors = beyondAnyDisk, 0
+	info.Sizelimit, l.sectors = underOneSector, 0
 	return unix.IoctlLoopSetStatus64(int(l.file.Fd()), info)
 }
 
