@@ -144,7 +144,7 @@ func (c *caller) settle(s step, failedLast map[*process]bool) {
 }
 
 func (c *caller) send(d dice, s step, tries int, response any) (controller *process, err error) {
-	deadline := 5 * time.Second << min(tries/4, 4)
+	deadline := 50 * timeScale(s) << min(tries/2, 5)
 	if s.deadline > 0 {
 		deadline = s.deadline
 	} else if c.stormy() && d.chance(0.12) {

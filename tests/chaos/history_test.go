@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -30,6 +31,8 @@ func (h *history) note(object, format string, args ...any) {
 	h.events = append(h.events, event{time.Now(), object, fmt.Sprintf(format, args...)})
 }
 
+var durationPattern = regexp.MustCompile(`\d+ ms`)
+
 // of returns an object's latest events, among the mishaps of that time. A snapshot
 // is named after its volume, and has that volume's history.
 func (h *history) of(object string) string {
@@ -37,11 +40,18 @@ func (h *history) of(object string) string {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	var lines []string
+	var previous string
 	own, first, shown := 0, 0, 0
 	for _, e := range slices.Backward(h.events) {
 		if !strings.HasPrefix(object, e.object) || own == ownEvents {
 			continue
 		}
+		// Retries that all fail alike must not crowd out what led to them.
+		gist := durationPattern.ReplaceAllString(e.text, "")
+		if gist == previous {
+			continue
+		}
+		previous = gist
 		lines = append(lines, fmt.Sprintf("%s %s", e.at.Format("15:04:05.000"), e.text))
 		if e.object != everything {
 			own, first, shown = own+1, cmp.Or(first, len(lines)), len(lines)

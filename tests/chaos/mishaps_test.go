@@ -35,7 +35,8 @@ var errNoChance = errors.New("the mishap cannot happen just now")
 // mishaps holds three lists that run side by side, each in a random order.
 var mishaps = [][]mishap{
 	{
-		{"controller killed", 1, 4, true, (*world).killController},
+		{"controller killed", 0, 3, true, (*world).killController},
+		{"controller killed while a VM is hidden", 1, 1, true, (*world).killControllerBlind},
 		{"leader changed", 1, 3, true, (*world).changeLeader},
 	},
 	{
@@ -48,7 +49,8 @@ var mishaps = [][]mishap{
 		{"guest's hot-plug changed", 2, 8, false, (*world).changeHotplug},
 	},
 	{
-		{"VM hidden", 2, 5, false, (*world).hideVM},
+		{"VM hidden", 1, 5, false, (*world).hideVM},
+		{"changes to VMs fail", 1, 2, false, (*world).failChanges},
 		{"burst of faults", 2, 10, false, (*world).burst},
 		{"cloud's own work", 3, 10, false, (*world).stir},
 	},
@@ -88,12 +90,38 @@ func (w *world) killController(dice) error {
 	return w.startController()
 }
 
+// killControllerBlind leaves the next controller unable to tell a hidden VM from none.
+func (w *world) killControllerBlind(d dice) error {
+	defer w.hide(w.busiestVM())()
+	err := w.killController(d)
+	w.last(d, time.Second, 100)
+	return err
+}
+
+func (w *world) busiestVM() sim.VM {
+	held := map[cloud.VMID]int{}
+	for _, disk := range w.volumeDisks() {
+		for holder := range disk.Holders {
+			held[holder]++
+		}
+	}
+	return slices.MaxFunc(w.liveNodes(), func(a, b *node) int { return held[a.vm.ID] - held[b.vm.ID] }).vm
+}
+
+// last waits for up to that long, and for that many calls, so that a mishap
+// meets as much work on a slow machine as on a fast one.
+func (w *world) last(d dice, most time.Duration, calls int64) {
+	calls += w.sent.Load()
+	w.pause(d.between(most/4, most))
+	w.awaitCalls(calls)
+}
+
 func (w *world) changeLeader(d dice) error {
 	if err := w.startController(); err != nil {
 		return err
 	}
 	w.history.note(everything, "! a second controller serves")
-	w.pause(d.between(300*time.Millisecond, 1500*time.Millisecond))
+	w.last(d, 1500*time.Millisecond, 60)
 	<-w.killOldestController().silent
 	return nil
 }
@@ -197,14 +225,19 @@ func (w *world) rebuildVM(d dice) error {
 }
 
 func (w *world) hideVM(d dice) error {
-	vm := pick(d, w.liveNodes()...).vm
+	defer w.hide(pick(d, w.liveNodes()...).vm)()
+	w.last(d, time.Second, 40)
+	return nil
+}
+
+func (w *world) hide(vm sim.VM) (show func()) {
 	w.history.note(everything, "! %s hidden", vm.Name)
 	// Either fails only if the VM has been deleted.
 	_ = w.cloud.HideVM(vm.ID, true)
-	w.pause(d.between(300*time.Millisecond, time.Second))
-	_ = w.cloud.HideVM(vm.ID, false)
-	w.history.note(everything, "! %s visible", vm.Name)
-	return nil
+	return func() {
+		_ = w.cloud.HideVM(vm.ID, false)
+		w.history.note(everything, "! %s visible", vm.Name)
+	}
 }
 
 // volumeDisks returns Berth's disks.
@@ -263,13 +296,14 @@ func (w *world) placeForeignDisk(disk cloud.DiskID, to cloud.VMID, slot cloud.Pu
 func tail[ID ~string](id ID) string { return string(id[strings.LastIndex(string(id), "/")+1:]) }
 
 func (w *world) changeHotplug(d dice) error {
-	w.setHotplug(pick(d, w.liveNodes()...), d)
+	w.setHotplug(pick(d, w.liveNodes()...), pick(d, lingerings...), d.chance(0.15))
 	return nil
 }
 
-func (w *world) setHotplug(n *node, d dice) {
-	missed := d.chance(0.15)
-	n.linger = pick(d, guest.LingerNever, guest.LingerDead, guest.LingerStale)
+var lingerings = []guest.Linger{guest.LingerStale, guest.LingerDead, guest.LingerStale, guest.LingerNever}
+
+func (w *world) setHotplug(n *node, linger guest.Linger, missed bool) {
+	n.linger = linger
 	w.cloud.Guest(n.vm.ID).SetLinger(n.linger)
 	w.cloud.Guest(n.vm.ID).MissHotplug(missed)
 	w.history.note(everything, "! %s: devices linger in way %d; hot-plug is missed: %t", n.vm.Name, n.linger, missed)
@@ -308,9 +342,15 @@ func (w *world) burst(d dice) error {
 	}
 	w.history.note(everything, "! faults begin: %+v", fault)
 	remove := w.cloud.Faults().Inject(fault)
-	w.pause(d.between(100*time.Millisecond, 600*time.Millisecond))
+	w.last(d, 600*time.Millisecond, 30)
 	remove()
 	w.history.note(everything, "! faults end")
+	return nil
+}
+
+func (w *world) failChanges(dice) error {
+	w.history.note(everything, "! the next changes to VMs fail")
+	w.cloud.Faults().Inject(sim.Fault{Kind: sim.FailInOperation, Operation: sim.ChangeDisks, Times: 6})
 	return nil
 }
 

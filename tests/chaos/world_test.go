@@ -97,7 +97,7 @@ func newWorld(t *testing.T, kind string, seed uint64, shape plan, counts *figure
 	check(t, started.SetPower(w.spare.ID, cloud.PoweredOff))
 	for i, vm := range vms[:shape.nodes] {
 		check(t, w.addNode(vm))
-		w.setHotplug(w.nodes[i], w.dice)
+		w.setHotplug(w.nodes[i], lingerings[i%len(lingerings)], false)
 	}
 	w.addForeignDisks()
 	return w
