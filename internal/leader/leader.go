@@ -131,7 +131,7 @@ func leadUntil(ctx context.Context, lost <-chan struct{}, lead func(context.Cont
 	}
 	cancel(ErrLost)
 	select {
-	case <-result:
+	case <-result: //nolint:errcheck // Whatever lead says now, the loss is the cause.
 	case <-time.After(stopGrace):
 	}
 	return ErrLost

@@ -128,7 +128,7 @@ func (s *scenario) expectSidecarsWithLeader(prefixes ...string) {
 		node := s.leader().Spec.NodeName
 		for _, prefix := range prefixes {
 			if holder := s.leaseHolder(prefix); !strings.HasPrefix(holder, node) {
-				return fmt.Errorf("the controller leads on %s, but %q holds the Lease %s...", node, holder, prefix)
+				return fmt.Errorf("the controller leads on %s, but %q holds the Lease %s*", node, holder, prefix)
 			}
 		}
 		return nil

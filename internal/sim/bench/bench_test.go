@@ -117,7 +117,7 @@ func TestScenariosArePickedByNameOrGroup(t *testing.T) {
 func TestBadListsOfProgramsAreRefused(t *testing.T) {
 	for text, want := range map[string]string{
 		`{}`:                               "not a JSON list",
-		`[{"nmae": "a"}]`:                  "nmae",
+		`[{"nume": "a"}]`:                  "nume",
 		`[{"name": "berth"}]`:              "name of its own",
 		`[{"name": "a", "kind": "other"}]`: "use one of",
 		`[{"name": "a", "kind": "azure"}]`: "needs a command",

@@ -77,8 +77,8 @@ func up(ctx context.Context, kind testcluster.Kind) error {
 		select {
 		case <-ctx.Done():
 			return errors.Join(errors.New("interrupted"), launcher.Process.Signal(syscall.SIGTERM), <-ended)
-		case <-ended:
-			return errors.New("the cluster did not start")
+		case err := <-ended:
+			return errors.Join(errors.New("the cluster did not start"), err)
 		case <-time.After(200 * time.Millisecond):
 		}
 		if _, err := os.Stat(readyFile); err == nil {
