@@ -1,6 +1,7 @@
 package vsphere
 
 import (
+	"net/http"
 	"net/http/httptest"
 	"reflect"
 	"strings"
@@ -20,7 +21,7 @@ func loggedIn(t *testing.T) (*Cloud, func(service, ref, any) (any, error)) {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { _ = c.Close() })
-	request := httptest.NewRequest("POST", "/sdk", nil)
+	request := httptest.NewRequest(http.MethodPost, "/sdk", nil)
 	s, err := (&call{Cloud: c, request: request, soap: &simulator.Method{}}).openSession(User, c.Password())
 	if err != nil {
 		t.Fatal(err)

@@ -176,7 +176,7 @@ func encodeResult(to io.Writer, endpoint service, method string, result any) err
 	}{result}
 	if kind := reflect.TypeOf(result); kind != nil && kind.Kind() == reflect.Slice && kind.Elem().Kind() == reflect.Interface {
 		response = struct {
-			Value any `xml:"returnval,typeattr"`
+			Value any `xml:"returnval,typeattr"` //nolint:staticcheck // govmomi's fork of encoding/xml has this option.
 		}{result}
 	}
 	name := xml.Name{Space: "urn:" + string(endpoint), Local: method + "Response"}

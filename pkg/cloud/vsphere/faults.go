@@ -58,7 +58,7 @@ func asFault(err error) error {
 		return err
 	}
 	converted := faultError{types.LocalizedMethodFault{LocalizedMessage: soap.ToSoapFault(err).String}}
-	if typed, ok := err.(interface{ Fault() types.BaseMethodFault }); ok { //nolint:errorlint // IsSoapFault does not unwrap either.
+	if typed, ok := err.(interface{ Fault() types.BaseMethodFault }); ok {
 		converted.Fault = typed.Fault()
 	}
 	return converted
