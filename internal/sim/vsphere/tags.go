@@ -32,7 +32,10 @@ type tagging struct {
 }
 
 func (c *Cloud) startTagging() (err error) {
-	ctx, _ := simulator.NewServiceInstance(simulator.NewContext(), c.content, vpx.RootFolder)
+	// govmomi's license manager writes to a global variable, so two could not start at once.
+	content := c.content
+	content.LicenseManager = nil
+	ctx, _ := simulator.NewServiceInstance(simulator.NewContext(), content, vpx.RootFolder)
 	_, handler := vapi.New(&url.URL{}, ctx.Map)
 	c.tagging = &tagging{handler: handler, ids: map[[2]string]string{}}
 	c.tagging.session, err = c.tagging.post("session", nil)
