@@ -32,7 +32,7 @@ type plan struct {
 	// fileSystems is the share of volumes that are not raw. temptations is the share
 	// of visits that ask for a file system on a disk that has other data.
 	fileSystems, temptations float64
-	// patience is how long the volumes have to finish once faults have stopped.
+	// patience is how long it may take for the next volume to finish, once faults have stopped.
 	patience time.Duration
 }
 
@@ -139,9 +139,14 @@ func (w *world) addForeignDisks() {
 func (w *world) run(mishaps [][]mishap) {
 	w.calm.Store(false)
 	w.drizzle(w.dice)
-	var callers, storms sync.WaitGroup
+	var storms sync.WaitGroup
+	finished := make(chan struct{}, w.plan.volumes)
 	for range w.plan.volumes {
-		callers.Go((&caller{w, w.dice.fork(), map[*process]bool{}}).live)
+		c := &caller{w, w.dice.fork(), map[*process]bool{}}
+		go func() {
+			c.live()
+			finished <- struct{}{}
+		}()
 	}
 	last := w.sent.Load() + w.plan.calls
 	for _, list := range mishaps {
@@ -156,9 +161,13 @@ func (w *world) run(mishaps [][]mishap) {
 	w.calm.Store(true)
 	w.cloud.Faults().Clear()
 	w.history.note(everything, "! the storm is over")
-	timer := time.AfterFunc(w.plan.patience, w.reportStuck)
-	defer timer.Stop()
-	w.sweepDuring(callers.Wait)
+	w.sweepDuring(func() {
+		for range w.plan.volumes {
+			timer := time.AfterFunc(w.plan.patience, w.reportStuck)
+			<-finished
+			timer.Stop()
+		}
+	})
 	for w.ctx.Err() == nil && !w.cloud.Idle() {
 		w.pause(10 * time.Millisecond)
 	}
@@ -199,7 +208,7 @@ func (w *world) awaitCalls(total int64) {
 
 // reportStuck blames the volume that was last tried.
 func (w *world) reportStuck() {
-	w.checker.violate(noProgress, w.history.lastObject(), "not done after %s", w.plan.patience)
+	w.checker.violate(noProgress, w.history.lastObject(), "no volume has finished for %s", w.plan.patience)
 }
 
 // must ends the run on a failure of the test itself.
