@@ -33,13 +33,14 @@ func (c *caller) visit(v *volume) (read bool) {
 	n := pick(c.dice, c.liveNodes()...)
 	var s *stay
 	c.alongside(func(side *caller) { side.tend(v) }, func() { s = c.arrive(v, n) })
-	for last := s; s != nil; {
+	for s != nil {
 		if read = s.mount() && s.use(); read || !s.upset() {
 			s.unmount()
 			break
 		}
 		s.restartPod()
-		if last, s = s, c.arrive(v, n); s == nil {
+		last := s
+		if s = c.arrive(v, n); s == nil {
 			last.unmount()
 		}
 	}

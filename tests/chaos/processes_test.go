@@ -139,9 +139,11 @@ func (w *world) addNode(vm sim.VM) error {
 		return err
 	}
 	context.AfterFunc(w.ctx, func() { _ = n.conn.Close() })
-	info, err := csi.NewNodeClient(n.conn).NodeGetInfo(w.ctx, &csi.NodeGetInfoRequest{}, grpc.WaitForReady(true))
-	if err != nil || info.GetNodeId() != string(vm.NodeID) {
-		return fmt.Errorf("node %s reports the ID %q: %w", vm.NodeID, info.GetNodeId(), err)
+	infos := ask[csi.NodeGetInfoResponse](&caller{world: w, dice: newDice(w.seed, 1)}, step{
+		method: csi.Node_NodeGetInfo_FullMethodName, object: vm.Name, node: n, request: &csi.NodeGetInfoRequest{}, deadline: patience, giveUp: isFinal,
+	})
+	if len(infos) == 0 || infos[0].GetNodeId() != string(vm.NodeID) {
+		return fmt.Errorf("node %s reports %v", vm.NodeID, infos)
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
