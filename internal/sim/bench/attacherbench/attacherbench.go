@@ -18,6 +18,7 @@ import (
 	"k8s.io/client-go/informers"
 	storagelisters "k8s.io/client-go/listers/storage/v1"
 
+	"github.com/berth-csi/berth/internal/sim/rig"
 	"github.com/berth-csi/berth/internal/testenv/apiserver"
 )
 
@@ -126,7 +127,8 @@ func (r *run) measure(ctx context.Context, dir, socket string) (figures Figures,
 	if figures.BehindDetaches, err = r.attachBehindDetaches(ctx); err != nil {
 		return figures, err
 	}
-	figures.PeakRSS, err = peakRSS(r.program.PID())
+	usage, err := rig.UsageOf(r.program.PID())
+	figures.PeakRSS = usage.PeakRSS
 	return figures, err
 }
 

@@ -3,17 +3,13 @@ package attacherbench
 import (
 	"context"
 	"fmt"
-	"os"
 	"regexp"
 	"strconv"
 
 	"k8s.io/client-go/kubernetes"
 )
 
-var (
-	writeSeries = regexp.MustCompile(`(?m)^apiserver_request_total\{.*resource="(?:persistentvolumes|persistentvolumeclaims|volumeattachments|events)".*verb="(?:POST|PUT|PATCH|APPLY|DELETE)".*\} (\S+)$`)
-	highWater   = regexp.MustCompile(`VmHWM:\s+(\d+) kB`)
-)
+var writeSeries = regexp.MustCompile(`(?m)^apiserver_request_total\{.*resource="(?:persistentvolumes|persistentvolumeclaims|volumeattachments|events)".*verb="(?:POST|PUT|PATCH|APPLY|DELETE)".*\} (\S+)$`)
 
 // countWrites includes those that failed.
 func countWrites(ctx context.Context, client kubernetes.Interface) (total float64, err error) {
@@ -29,19 +25,4 @@ func countWrites(ctx context.Context, client kubernetes.Interface) (total float6
 		total += count
 	}
 	return total, nil
-}
-
-// peakRSS asks the running process, since the figure at exit includes the memory of
-// the parent that it was forked from.
-func peakRSS(pid int) (int64, error) {
-	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-	if err != nil {
-		return 0, err
-	}
-	match := highWater.FindSubmatch(status)
-	if match == nil {
-		return 0, fmt.Errorf("process %d has ended, so its peak memory is unknown", pid)
-	}
-	kibibytes, err := strconv.ParseInt(string(match[1]), 10, 64)
-	return kibibytes << 10, err
 }
