@@ -10,7 +10,7 @@ export CGO_ENABLED = 0
 # Tests that start berth use the one built here.
 export BERTH_BINARY = $(CURDIR)/bin/berth
 
-.PHONY: build demo test test-kernel test-live fuzz lint help
+.PHONY: build demo test race-cache test-kernel test-live fuzz lint help
 
 # gRPC's tracing pulls in templates, which keep the linker from dropping 30 MB of unused methods.
 build: ## Build bin/berth and bin/berth-sim
@@ -25,6 +25,10 @@ demo: build ## Move a volume between two VMs on both simulated clouds
 test: build ## Run the tests, with the race detector
 	-tools/install.sh test
 	CGO_ENABLED=1 $(GO) test -race -vet=off -timeout 20m $(TEST_FLAGS) ./...
+
+# Compiles what `make test` will need, and runs nothing.
+race-cache:
+	CGO_ENABLED=1 $(GO) list -race -export -deps -test ./... >/dev/null
 
 test-kernel: ## Test the node's packages on a real kernel under QEMU
 	-tools/install.sh kernel
@@ -44,4 +48,4 @@ lint: ## Run go vet and golangci-lint on all code
 help: ## List the targets
 	@grep -hE '^[a-z0-9-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
 
-include $(wildcard */*.mk */*/*.mk) internal/sim/bench/bench.mk
+include deploy/deploy.mk tests/chaos/chaos.mk internal/sim/bench/bench.mk
