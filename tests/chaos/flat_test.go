@@ -24,7 +24,7 @@ func TestProcessesStayFlatWithoutKills(t *testing.T) {
 	}
 	const storms = 6
 	shape := longPlan
-	shape.long, shape.kills, shape.metrics, shape.nodes, shape.volumes, shape.calls = false, false, true, 3, 16, 1500
+	shape.long, shape.kills, shape.metrics, shape.nodes, shape.calls = false, false, true, 3, 2500
 	onEachCloud(t, func(t *testing.T, kind string) {
 		counts := &figures{}
 		w := newWorld(t, kind, 1, shape, counts)
