@@ -5,4 +5,4 @@ SEEDS ?= 1-20
 
 chaos: build ## Run the long chaos test on both simulated clouds (needs root)
 	tools/install.sh filesystems
-	CI=true $(GO) test -count=1 -v -timeout 3h $(TEST_FLAGS) ./tests/chaos -long -seeds '$(SEEDS)'
+	CI=true $(GO) test -count=1 -v -timeout 3h -parallel 8 $(TEST_FLAGS) ./tests/chaos -long -seeds '$(SEEDS)'
