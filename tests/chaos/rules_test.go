@@ -144,9 +144,9 @@ func TestACrashAndAStuckVolumeAreReportedWithTheirHistory(t *testing.T) {
 			w.nodes[0].plugin.kill()
 		},
 	} {
-		w := newWorld(t, "vsphere", 1, plan{nodes: 1, volumes: 1, calls: 2, podLife: 1, patience: patience}, &figures{})
 		reports := make(chan string, 1)
-		w.complain = func(text string) { reports <- text }
+		shape := plan{nodes: 1, volumes: 1, calls: 2, podLife: 1, patience: patience, complain: func(text string) { reports <- text }}
+		w := newWorld(t, "vsphere", 1, shape, &figures{})
 		sabotage(w)
 		w.run(nil)
 		text := <-reports

@@ -34,6 +34,8 @@ type plan struct {
 	fileSystems, temptations float64
 	// patience is how long it may take for the next volume to finish, once faults have stopped.
 	patience time.Duration
+	// complain gets the account of the first violation. Nil fails the test.
+	complain func(string)
 }
 
 // world is one simulated cloud, the berth processes on it, and their checker.
@@ -49,8 +51,6 @@ type world struct {
 	checker *checker
 	history history
 	figures *figures
-	// complain gets the account of the first violation.
-	complain func(string)
 
 	controllers controllers
 	// spare is a VM that is off.
@@ -71,7 +71,10 @@ func newWorld(t *testing.T, kind string, seed uint64, shape plan, counts *figure
 	testenv.RequireTool(t, "mkfs.ext4")
 	testenv.RequireTool(t, "mkfs.xfs")
 	dir := memoryDir(t)
-	w := &world{t: t, plan: shape, seed: seed, dice: newDice(seed, 0), figures: counts, complain: func(text string) { t.Error(text) }}
+	if shape.complain == nil {
+		shape.complain = func(text string) { t.Error(text) }
+	}
+	w := &world{t: t, plan: shape, seed: seed, dice: newDice(seed, 0), figures: counts}
 	started, drawn, err := starters[kind](sim.Options{
 		Dir: filepath.Join(dir, "cloud"), VMs: shape.nodes + 1, Guests: true, Seed: seed,
 		OperationTime: 30 * time.Millisecond, DiskTime: 20 * time.Millisecond, Speedup: 1000,
@@ -222,7 +225,7 @@ func (w *world) must(err error) {
 func (w *world) report(v violation) {
 	w.failed.Do(func() {
 		w.end()
-		w.complain(fmt.Sprintf("seed %d: %s: %s: %s\n\nHistory:\n%s\n\nWarnings in the logs:\n%s\n\nTo make the same choices again: go test ./tests/chaos -run '%s' -long=%t -seeds %d",
+		w.plan.complain(fmt.Sprintf("seed %d: %s: %s: %s\n\nHistory:\n%s\n\nWarnings in the logs:\n%s\n\nTo make the same choices again: go test ./tests/chaos -run '%s' -long=%t -seeds %d",
 			w.seed, v.rule, v.object, v.detail, w.history.of(v.object), w.warningsAbout(v.object), w.t.Name(), w.plan.long, w.seed))
 	})
 }
